@@ -1,0 +1,1 @@
+"""Loading a model, gating its attention, and running it."""

@@ -1,0 +1,158 @@
+"""Adapters: the gates and weight changes that turn a dense model into a sparse one.
+
+On disk an adapter is a folder with `weights.safetensors` and `card.json`. Neither is a name that
+peft or transformers looks for, so neither can load one by mistake and leave the gates out.
+"""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError, check_choice
+from ..files import check_version, read_json, write_json
+from ..tensors import read_tensors, write_tensors
+from .gates import BudgetGate, Gate, PaperGate
+from .network import Network, weight
+
+VERSION = 1
+CARD, WEIGHTS = "card.json", "weights.safetensors"
+
+
+class Update(nn.Module):
+    """A trainable change to one linear map: `a @ b` of low rank, or a full `delta`; and a bias."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int | None, rng: torch.Generator) -> None:
+        super().__init__()
+        self.rank = rank
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        if rank is None:
+            self.delta = nn.Parameter(torch.zeros(inputs, outputs))
+        else:
+            uniform = 2 * torch.rand(inputs, rank, generator=rng) - 1
+            self.a = nn.Parameter(uniform * inputs**-0.5)
+            self.b = nn.Parameter(torch.zeros(rank, outputs))
+
+    def matrix(self) -> Tensor:
+        return self.delta if self.rank is None else self.a @ self.b
+
+
+class Updated(nn.Module):
+    """A frozen linear map with its update, unmerged, for training."""
+
+    def __init__(self, base: nn.Module, update: Update) -> None:
+        super().__init__()
+        self.base, self.update = base, update
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, update = x.flatten(0, -2), self.update
+        frozen_bias: Any = self.base.bias
+        bias = update.bias if frozen_bias is None else update.bias + frozen_bias
+        if update.rank is None:
+            out = torch.addmm(bias, rows, weight(self.base) + update.delta)
+        else:
+            out = torch.addmm(bias, rows, weight(self.base))
+            out = out.addmm_((rows @ update.a).to(out.dtype), update.b.to(out.dtype))
+        return out.unflatten(0, x.shape[:-1])
+
+
+class Adapter(nn.Module):
+    def __init__(
+        self, network: Network, gate: str, gate_bias: float, rank: int | None, seed: int = 0
+    ) -> None:
+        super().__init__()
+        check_choice("gate", gate, ["budget", "paper"])
+        rng = torch.Generator().manual_seed(seed)
+        heads = network.shape[1]
+        self.gates: Any = nn.ModuleList()
+        self.updates: Any = nn.ModuleList()
+        for block in network.blocks:
+            made: Gate = (
+                BudgetGate(heads, network.width, gate_bias)
+                if gate == "budget"
+                else PaperGate(gate_bias)
+            )
+            self.gates.append(made)
+            self.updates.append(nn.ModuleDict())
+            for name, linear in block.maps.items():
+                inputs, outputs = weight(linear).shape
+                self.updates[-1][name] = Update(inputs, outputs, rank, rng)
+        self.to(network.device, torch.promote_types(network.unembedding.dtype, torch.float32))
+
+    def attached(self, network: Network) -> Network:
+        """A trainable sparse view of `network`, which itself stays dense."""
+        blocks = tuple(
+            replace(block, maps={n: Updated(m, updates[n]) for n, m in block.maps.items()})
+            for block, updates in zip(network.blocks, self.updates, strict=True)
+        )
+        return replace(network, blocks=blocks).with_gates(self.gates)
+
+    @torch.no_grad()
+    def merged(self, network: Network) -> Network:
+        """Give `network`'s modules new weights with the updates added in, and gate it."""
+        for block, updates in zip(network.blocks, self.updates, strict=True):
+            for name, update in updates.items():
+                linear: Any = block.maps[name]
+                linear.weight = nn.Parameter(linear.weight.clone(), requires_grad=False)
+                weight(linear).add_(update.matrix())
+                bias = update.bias if linear.bias is None else update.bias + linear.bias
+                linear.bias = nn.Parameter(bias.to(linear.weight.dtype), requires_grad=False)
+        return network.with_gates(self.gates.requires_grad_(False))
+
+
+def base_fingerprint(network: Network) -> str:
+    """Tells one set of dense weights from another, whether loaded in float32 or bfloat16."""
+    sample = torch.cat([weight(b.maps["down"])[:8].flatten() for b in network.blocks])
+    return hashlib.sha256(sample.bfloat16().cpu().view(torch.uint8).numpy().data).hexdigest()[:16]
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def save_adapter(folder: Path, adapter: Adapter, card: dict[str, Any]) -> None:
+    """Write the weights, then the card, whose presence marks the adapter as complete."""
+    tensors = {
+        name: tensor.half() if name.startswith("updates.") else tensor.float()
+        for name, tensor in adapter.state_dict().items()
+    }
+    write_tensors(folder / WEIGHTS, tensors)
+    write_json(folder / CARD, {"version": VERSION, **card, "sha256": _checksum(folder / WEIGHTS)})
+
+
+def read_card(folder: Path) -> dict[str, Any]:
+    card = read_json(folder / CARD)
+    check_version(card, VERSION, folder / CARD)
+    match card:
+        case {
+            "base": {"source": str(), "revision": str() | None, "fingerprint": str()},
+            "gate": str(),
+            "gate_bias": int() | float(),
+            "rank": int() | None,
+            "stages": [*stages],
+            "sha256": str(),
+        } if all(isinstance(s, dict) and "context" in s.get("recipe", ()) for s in stages):
+            return card
+    raise InputError(f"{folder / CARD} lacks a field, or has one of the wrong type. Restore it.")
+
+
+def load_adapter(folder: Path, network: Network) -> Adapter:
+    card = read_card(folder)
+    if card["base"]["fingerprint"] != base_fingerprint(network):
+        raise InputError(
+            f"The adapter in {folder} was trained on other weights than this base model's. "
+            f"Its card names {card['base']['source']!r}; use that as the base."
+        )
+    tensors, _ = read_tensors(folder / WEIGHTS)
+    if _checksum(folder / WEIGHTS) != card["sha256"]:
+        raise InputError(f"{folder / WEIGHTS} is damaged, or is not its card's. Copy both again.")
+    adapter = Adapter(network, card["gate"], float(card["gate_bias"]), card["rank"])
+    try:
+        adapter.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise InputError(f"The card in {folder} does not fit its weights. Restore it.") from error
+    return adapter

@@ -1,0 +1,101 @@
+"""Gates: the rules that open or close each attention edge.
+
+A gate gives every query-key pair a logit g. The attention edge is open where g > 0, and the
+head's output is `gain * (open * softmax(scores)) @ values`, not renormalised.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class Gate(nn.Module):
+    def query_term(self, x: Tensor) -> Tensor | None:
+        """What the normalised input adds to the logits of its query: [..., head]."""
+        return None
+
+    def key_term(self, x: Tensor) -> Tensor | None:
+        """What the normalised input adds to the logits of its key: [..., head]."""
+        return None
+
+    def logits(self, scores: Tensor, log_p: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        """g, [batch, head, query, key]. `queries` and `keys` are positions, [batch, pos].
+
+        `log_p` is the log-softmax of `scores`, plus the query and key terms.
+        """
+        raise NotImplementedError
+
+    def amplify(self, pattern: Tensor) -> Tensor:
+        return pattern
+
+
+class PaperGate(Gate):
+    """g = score + b, with one fixed b (Draye and others)."""
+
+    def __init__(self, bias: float) -> None:
+        super().__init__()
+        self.bias = bias
+
+    def extra_repr(self) -> str:
+        return repr(self.bias)
+
+    def logits(self, scores: Tensor, log_p: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        return scores + self.bias
+
+
+class BudgetGate(Gate):
+    """g = alpha * (log p + b + u.x_query + v.x_key + c * [key is first]), learned per head."""
+
+    def __init__(self, heads: int, width: int, bias: float) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.full((heads, 1, 1), 2.0))
+        self.b = nn.Parameter(torch.full((heads, 1, 1), bias))
+        self.c = nn.Parameter(torch.zeros(heads, 1, 1))
+        self.gain = nn.Parameter(torch.ones(heads, 1, 1))
+        self.u = nn.Parameter(torch.zeros(heads, width))
+        self.v = nn.Parameter(torch.zeros(heads, width))
+
+    def query_term(self, x: Tensor) -> Tensor:
+        return x.to(self.u.dtype) @ self.u.T
+
+    def key_term(self, x: Tensor) -> Tensor:
+        return x.to(self.v.dtype) @ self.v.T
+
+    def logits(self, scores: Tensor, log_p: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        offset = self.b + self.c * (keys == 0)[:, None, None, :]
+        return self.alpha.abs() * (log_p + offset)  # a negative alpha would open hidden keys
+
+    def amplify(self, pattern: Tensor) -> Tensor:
+        return self.gain * pattern
+
+
+class ThresholdGate(Gate):
+    """A control without training: open where the attention weight exceeds a threshold."""
+
+    def __init__(self, threshold: float) -> None:
+        super().__init__()
+        self.threshold = threshold
+
+    def extra_repr(self) -> str:
+        return repr(self.threshold)
+
+    def logits(self, scores: Tensor, log_p: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        return log_p - math.log(self.threshold)
+
+
+class RandomGate(Gate):
+    """A control without training: a fixed random choice for each head and pair of positions."""
+
+    PERIOD = 128  # the mask repeats beyond this position, which bounds its memory
+    chosen: Tensor
+
+    def __init__(self, heads: int, density: float, generator: torch.Generator) -> None:
+        super().__init__()
+        draws = torch.rand(heads, self.PERIOD, self.PERIOD, generator=generator)
+        self.register_buffer("chosen", draws < density)
+
+    def logits(self, scores: Tensor, log_p: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        chosen = self.chosen[:, queries[:, :, None] % self.PERIOD, keys[:, None, :] % self.PERIOD]
+        visible = keys[:, None, None, :] <= queries[:, None, :, None]
+        return torch.where(chosen.transpose(0, 1) & visible, 1.0, -1.0).expand_as(scores)

@@ -1,0 +1,103 @@
+"""Choosing a device, and fitting work to its memory."""
+
+import functools
+import os
+import platform
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+import torch
+
+from ..errors import InputError, check_choice, warn
+
+Value = TypeVar("Value")
+
+CPU_BATCH_BYTES = 2**29  # a CPU gains nothing from larger batches, so memory stays flat
+
+
+def pick_device(device: str | torch.device | None) -> torch.device:
+    """CUDA where there is one, else the CPU. MPS only on request."""
+    if device is None or device == "auto":
+        if torch.cuda.is_available():
+            return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        if torch.version.cuda is None and shutil.which("nvidia-smi"):
+            warn("An NVIDIA GPU seems present, but torch is a CPU build. Install a CUDA build.")
+        return torch.device("cpu")
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(
+            f"The device {device!r} is not available ({str(error).splitlines()[0]}). "
+            "Use 'auto', 'cpu', 'cuda' or 'mps'."
+        ) from error
+    return torch.device(device)
+
+
+def pick_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
+    name = str(dtype or "float32").removeprefix("torch.")
+    check_choice("dtype", name, ["float32", "bfloat16", "float64"])
+    return getattr(torch, name)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    return int(psutil.virtual_memory().available)
+
+
+def batch_size(device: torch.device, bytes_each: float) -> int:
+    budget = free_bytes(device) // 2
+    if device.type != "cuda":
+        budget = min(budget, CPU_BATCH_BYTES)
+    return max(1, int(budget // bytes_each))
+
+
+def in_batches(work: Callable[[slice], Value], count: int, size: int) -> Iterator[Value]:
+    """Run `work` on slices of `range(count)`, halving them whenever memory runs out."""
+    done = 0
+    while done < count:
+        try:
+            value = work(slice(done, min(done + size, count)))
+        except RuntimeError as error:
+            full = re.search("out of memory|can't allocate memory", str(error))
+            if not (full or isinstance(error, torch.OutOfMemoryError)) or size == 1:
+                raise
+            size = max(1, min(size, count - done) // 2)
+            continue
+        done += size
+        yield value
+
+
+@functools.cache
+def matmul_flops(device: torch.device, seconds: float = 0.2) -> float:
+    """The best float32 matrix-multiply rate seen in a short trial, for time estimates."""
+    n = 4096 if device.type == "cuda" else 1024
+    matrix, best, end = torch.ones(n, n, device=device), float("inf"), time.monotonic() + seconds
+    while best == float("inf") or time.monotonic() < end:
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * n**3 / best
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    name = match[1] if match else platform.processor() or platform.machine()
+    if device.type != "cpu":
+        return f"{device.type} on {name}"
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

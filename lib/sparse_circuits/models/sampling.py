@@ -1,0 +1,38 @@
+"""Sampling text on the fast path, with a key-value cache that also holds the gate's key term."""
+
+import torch
+from torch import Tensor
+
+from .attention import Layout, Projections, attend
+from .network import Network
+
+
+@torch.no_grad()
+def sample(
+    network: Network, prompts: Tensor, length: int, temperature: float, rng: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Extend `prompts` [batch, pos] to `length` tokens. Also gives the final hidden states."""
+    batch, given = prompts.shape
+    ids = prompts.new_zeros(batch, length)
+    ids[:, :given] = prompts
+    draws = torch.rand(length, batch, 1, generator=rng).to(ids.device)
+    cache: dict[tuple[int, str], Tensor] = {}
+    states = []
+    for start, stop in zip([0, *range(given, length)], range(given, length + 1), strict=True):
+        layout = Layout.causal(stop, ids.device, first_query=start)
+        resid = network.embed(ids[:, start:stop], layout.queries)
+        rotation = network.rotation(layout.queries)
+        for layer, block in enumerate(network.blocks):
+            fields = block.project(resid, rotation)._asdict()
+            for name in ("k", "v", "key_term"):
+                if (new := fields[name]) is not None:
+                    if start == 0:
+                        cache[layer, name] = new.new_empty(batch, length, *new.shape[2:])
+                    cache[layer, name][:, start:stop] = new
+                    fields[name] = cache[layer, name][:, :stop]
+            resid = block.finish(resid, attend(Projections(**fields), layout, block.gate).z)
+        states.append(network.final_norm(resid))
+        if stop < length:  # inverting the distribution function is far faster than multinomial
+            running = network.unembed(states[-1][:, -1]).div_(temperature).softmax(-1).cumsum_(-1)
+            ids[:, stop] = torch.searchsorted(running, draws[stop] * running[:, -1:])[:, 0]
+    return ids, torch.cat(states, 1)

@@ -1,0 +1,50 @@
+"""The few collective operations needed under `torchrun`. Alone, each is the identity."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+def world() -> tuple[int, int]:
+    """This process's rank and the number of processes. Joins the group on first use."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        atexit.register(dist.destroy_process_group)
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def is_first() -> bool:
+    return world()[0] == 0
+
+
+def barrier() -> None:
+    if world()[1] > 1:
+        dist.barrier()
+
+
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum over processes, without gradient."""
+    tensor = tensor.detach().clone()
+    if world()[1] > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def shared_map(work: Callable[[Sequence[Item]], list[Value]], items: Sequence[Item]) -> list[Value]:
+    """Deal `items` out to the processes, and give every process all the values, in order."""
+    rank, size = world()
+    mine = work(items[rank::size])
+    if size == 1:
+        return mine
+    parts: list[Any] = [None] * size
+    dist.all_gather_object(parts, mine)
+    return [parts[i % size][i // size] for i in range(len(items))]

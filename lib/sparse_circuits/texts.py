@@ -1,0 +1,54 @@
+"""Running text, for training and measuring: from strings, a text file or a JSONL file."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError
+from .files import DATA, PathLike, parse_json, read_text
+
+EVALUATION = DATA / "evaluation.jsonl"
+
+
+def json_lines(text: str, where: object) -> Iterator[tuple[str, Any]]:
+    """Each non-empty line's place and value."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield f"line {number}", parse_json(line, f"{where}, line {number},")
+
+
+def _passages(path: Path) -> Iterable[Any]:
+    text = read_text(path)
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        return (value for _, value in json_lines(text, path))
+    if path.suffix.lower() in (".json", ".csv", ".tsv"):
+        raise InputError(f"{path} would be read as prose. Give a .txt or a .jsonl file.")
+    paragraphs = re.split(r"\n\s*\n", text.strip())
+    return (passage.strip() for passage in (paragraphs if paragraphs[1:] else text.split("\n")))
+
+
+def read_texts(source: Iterable[Any] | PathLike | None) -> Iterator[str]:
+    """Non-empty passages, lazily. None stands for the shipped evaluation text.
+
+    A JSONL file has a string, or an object with "text", on each line. A text file has passages
+    between blank lines or, if it has no blank line, one on each line.
+    """
+    source = EVALUATION if source is None else source
+    if isinstance(source, str | os.PathLike):
+        if not os.path.exists(os.path.expanduser(source)):
+            raise InputError(
+                f"There is no file {str(source)[:80]!r}. Give the path of a text or JSONL file, "
+                "or a list of strings."
+            )
+        source = _passages(Path(source))
+    for number, item in enumerate(source, 1):
+        text = item.get("text") if isinstance(item, Mapping) else item
+        if not isinstance(text, str):
+            raise InputError(
+                f'Text number {number} is neither a string nor an object with a "text" string: '
+                f"{item!r:.80}"
+            )
+        if text.strip():
+            yield text

@@ -1,0 +1,1 @@
+"""Post-training a dense model until it uses few attention edges."""

@@ -1,0 +1,87 @@
+"""The training loop."""
+
+import math
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from .. import ranks
+from ..errors import InputError
+from ..models.adapters import Adapter
+from ..models.hardware import has_fast_bf16
+from ..models.network import Network
+from ..progress import bar
+from .batches import Batches
+from .checkpoints import State
+from .objective import Objective, Reading
+from .recipe import Recipe
+
+WARMUP = 20  # steps
+
+
+def make_optimiser(adapter: Adapter, recipe: Recipe) -> torch.optim.Optimizer:
+    gates = list(adapter.gates.parameters())
+    groups = [
+        {"params": list(adapter.updates.parameters()), "peak": recipe.rate},
+        {"params": [p for p in gates if p.ndim != 2], "peak": recipe.scalar_rate},
+        {"params": [p for p in gates if p.ndim == 2], "peak": recipe.vector_rate},
+    ]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+
+
+def rate_factor(recipe: Recipe, step: int) -> float:
+    rising = (step + 1) / min(WARMUP, max(1.0, recipe.steps / 10))
+    falling = (recipe.steps - step) / max(1.0, recipe.decay * recipe.steps)
+    return min(1.0, rising, falling)
+
+
+def train(
+    dense: Network,
+    state: State,
+    batches: Batches,
+    folder: Path,
+    checkpoint_every: int,
+    recompute: bool,
+) -> None:
+    """Run the steps that `state` has not yet done."""
+    recipe, device = batches.recipe, dense.device
+    objective: nn.Module = Objective(dense, state.adapter, recipe, recompute)
+    if ranks.world()[1] > 1:
+        objective = nn.parallel.DistributedDataParallel(objective)
+    first = len(state.log)
+    progress = bar(
+        range(first, recipe.steps), "Training", initial=first, total=recipe.steps, smoothing=0
+    )
+    for step in progress:
+        started, multiplier = time.perf_counter(), state.controller.multiplier
+        batch = batches[step]
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bf16(device)):
+            loss, measured = objective(batch, multiplier, step)
+        state.optimiser.zero_grad()
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(state.adapter.parameters(), 1.0)
+        reading = Reading(*measured.tolist())
+        if not math.isfinite(sum(reading) + norm.item()):
+            raise InputError(
+                f"The loss or its gradient stopped being finite at step {step + 1}. The last good "
+                f"checkpoint in {folder} is untouched. Train again in a new folder, at a lower rate."
+            )
+        for group in state.optimiser.param_groups:
+            group["lr"] = group["peak"] * rate_factor(recipe, step)
+        state.optimiser.step()
+        state.controller.update(recipe, step, reading)
+
+        state.log.append(
+            {
+                "step": step + 1,
+                **reading._asdict(),
+                "target": state.controller.target(recipe, step),
+                "multiplier": multiplier,
+                "seconds": time.perf_counter() - started,
+            }
+        )
+        progress.set_postfix_str(f"density {reading.density:.2%}, fit {reading.fit:.2f}", False)
+        if ranks.is_first() and ((step + 1) % checkpoint_every == 0 or step + 1 == recipe.steps):
+            state.save(folder)

@@ -1,0 +1,84 @@
+"""A recipe: every setting that decides what one stage of training produces."""
+
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationError
+from pydantic.dataclasses import dataclass
+
+from ..errors import InputError, check_choice
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Positive = Annotated[float, Field(gt=0, strict=True)]
+Share = Annotated[float, Field(ge=0, le=1, strict=True)]
+
+GATE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "budget": {"gate_bias": 3.0, "density": 0.003},
+    "paper": {"gate_bias": 10.0, "loss_gap": 0.1},
+}
+
+
+@dataclass(frozen=True, config=ConfigDict(allow_inf_nan=False))
+class Recipe:
+    gate: Literal["budget", "paper"] = "budget"
+    gate_bias: Positive = 3.0  # b: where the budget gate starts, and the paper's gate stays
+    rank: Count | None = 32  # of the LoRA; None fine-tunes the blocks' linear maps in full
+
+    density: Annotated[float, Field(gt=0, lt=1, strict=True)] | None = None  # aim for this, or
+    loss_gap: Annotated[float, Field(ge=0, strict=True)] | None = None  # nats above dense
+    steps: Count = 2000
+    ramp: Share = 0.6  # of the steps, over which the density falls geometrically to its target
+    decay: Share = 0.4  # of the steps, at the end, over which the learning rates fall to 0
+
+    context: Annotated[int, Field(ge=2, strict=True)] = 64
+    batch: Count = 10  # rows of `context` tokens in a step, over all processes
+    pool: Count = 256  # steps whose text is gathered at a time
+    passes: Count = 2  # over each pool
+    temperature: Positive = 0.9  # of text sampled from the dense model
+    rehearse: tuple[str, ...] = ()  # skills, from data/rehearsal
+    rehearsal_share: Share = 0.2  # of each batch
+    rehearsal_weight: Positive = 8.0  # of a rehearsed sentence's last token
+
+    rate: Positive = 1e-3  # learning rate of the weight updates
+    scalar_rate: Positive = 2e-2  # of the budget gate's alpha, b, c and gain
+    vector_rate: Positive = 3e-3  # of its u and v
+    seed: Annotated[int, Field(ge=0, strict=True)] = 0
+
+    @property
+    def rehearsal_rows(self) -> int:
+        return max(1, round(self.batch * self.rehearsal_share)) if self.rehearse else 0
+
+    @property
+    def text_rows(self) -> int:
+        return self.batch - self.rehearsal_rows
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.batch * self.context
+
+
+def make_recipe(settings: dict[str, Any]) -> Recipe:
+    """Check `settings`, and fill in the defaults of their gate."""
+    for name in settings:
+        check_choice("training setting", name, [field.name for field in fields(Recipe)])
+    gate = settings.get("gate", "budget")
+    check_choice("gate", gate, GATE_DEFAULTS)
+    targets = [name for name in ("density", "loss_gap") if settings.get(name) is not None]
+    if len(targets) == 2:
+        raise InputError("Training aims for a density or for a loss_gap. Give only one of them.")
+    defaults = dict(GATE_DEFAULTS[gate])
+    if targets:
+        defaults |= {"density": None, "loss_gap": None}
+    if "rank" in settings and settings["rank"] is None:
+        defaults["rate"] = 1e-4  # a full matrix moves much further per step than a LoRA
+    given = {k: v for k, v in settings.items() if v is not None or k not in defaults}
+    try:
+        recipe = Recipe(**(defaults | given))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(
+            f"The training setting {first['loc'][0]}={first['input']!r} is refused. {first['msg']}."
+        ) from None
+    if recipe.text_rows < 1:
+        raise InputError("Rehearsal would fill the batch. Raise batch, or lower rehearsal_share.")
+    return recipe

@@ -1,0 +1,185 @@
+"""`sparsify`: one stage of post-training, in a folder that it can resume from."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from .. import ranks
+from ..errors import InputError, check_count
+from ..files import PathLike, check_version, read_json, writable_folder, write_json
+from ..models import adapters
+from ..models.hardware import device_name, matmul_flops
+from ..models.loading import adapter_folder, load_model
+from ..models.model import Model
+from ..models.quality import measure
+from ..progress import duration, say
+from .batches import POOL, Batches
+from .checkpoints import CHECKPOINT, State
+from .loop import make_optimiser, train
+from .objective import Controller
+from .recipe import Recipe, make_recipe
+
+RUN = "run.json"
+RUN_VERSION = 1
+
+
+def sparsify(
+    model: Any,
+    out: PathLike,
+    density: float | None = None,
+    *,
+    init: PathLike | None = None,
+    text: Iterable[str] | PathLike | None = None,
+    device: str | None = None,
+    checkpoint_every: int = 25,
+    recompute: bool = False,
+    **settings: Any,
+) -> Model:
+    """Post-train a dense model to use few attention edges, and return the saved sparse model.
+
+    `settings` are the fields of `Recipe`. `init` is an adapter to continue from. `text` replaces
+    text sampled from the model. `recompute` saves memory by activation checkpointing. The same
+    call resumes a stopped run, and returns at once from a finished one.
+    """
+    check_count("checkpoint_every", checkpoint_every)
+    start = None if init is None else adapter_folder(init)
+    if init is not None and start is None:
+        raise InputError(f"{init} is not an adapter. Give init a finished sparsify folder.")
+    earlier = adapters.read_card(start) if start else {}
+    inherited = {name: earlier[name] for name in ("gate", "gate_bias", "rank") if earlier}
+    recipe = make_recipe(inherited | settings | {"density": density})
+    for name, value in inherited.items():
+        if getattr(recipe, name) != value:
+            raise InputError(f"{init} has {name}={value!r}, which a later stage cannot change.")
+    if recipe.batch < ranks.world()[1]:
+        raise InputError("There are more processes than rows in a batch. Raise batch.")
+    folder = writable_folder(out)
+
+    dense = model if isinstance(model, Model) else load_model(model, device=device)
+    if dense.is_sparse:
+        raise InputError(f"{dense.name} is already sparse. Give its dense model, and it as init.")
+    dense.check_length(recipe.context)
+    if start:
+        adapter = adapters.load_adapter(start, dense.network)
+    else:
+        adapter = adapters.Adapter(
+            dense.network, recipe.gate, recipe.gate_bias, recipe.rank, recipe.seed
+        )
+    stages = earlier.get("stages", [])
+    batches = Batches(dense, recipe, text, folder, stage=len(stages))
+    identity = {
+        "base": adapters.base_fingerprint(dense.network),
+        "init": earlier.get("sha256"),
+        "text": batches.text_digest,
+        **asdict(recipe),
+    }
+    with _claim(folder, json.loads(json.dumps(identity))):
+        if not (folder / adapters.CARD).exists():
+            controller = Controller(stages[-1]["log_multiplier"]) if stages else Controller()
+            state = State(adapter, make_optimiser(adapter, recipe), controller)
+            if (folder / CHECKPOINT).exists():
+                state.restore(folder)
+            _announce(dense, recipe, len(state.log), sampled=text is None)
+            train(dense.network, state, batches, folder, checkpoint_every, recompute)
+            if ranks.is_first():
+                _finish(dense, state, batches, folder, stages)
+    return _reload(folder, dense)
+
+
+@contextlib.contextmanager
+def _claim(folder: Path, identity: dict[str, Any]) -> Iterator[None]:
+    """Hold the folder for this run, unless it belongs to another."""
+    if (folder / RUN).exists():
+        found = read_json(folder / RUN)
+        check_version(found, RUN_VERSION, folder / RUN)
+        changes = [
+            f"{name} was {found.get(name)!r} and is now {value!r}"
+            for name, value in identity.items()
+            if found.get(name) != value
+        ]
+        if changes:
+            raise InputError(
+                f"{folder} holds a run with a different recipe: {'; '.join(changes)}. "
+                "Repeat the earlier command to resume it, or choose another folder."
+            )
+    elif any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise InputError(f"{folder} holds other files. Choose a new or empty folder.")
+    ranks.barrier()
+    with contextlib.ExitStack() as held:
+        if ranks.is_first():
+            try:
+                held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"Another run is training in {folder}. Wait for it.") from None
+            for leftover in folder.glob(".partial-*"):
+                leftover.unlink()
+            write_json(folder / RUN, {"version": RUN_VERSION, **identity})
+        yield
+    ranks.barrier()
+
+
+def training_flops(blocks: float, unembedding: float, recipe: Recipe, sampled: bool) -> float:
+    """Arithmetic of a whole run, from that of one token in the blocks and in the unembedding."""
+    learning = blocks * (3 if recipe.rank is None else 2.2)
+    teaching = (blocks + sampled * unembedding) / recipe.passes
+    return recipe.tokens * (learning + teaching + min(3 * unembedding, 0.15 * blocks))
+
+
+def _announce(dense: Model, recipe: Recipe, done: int, sampled: bool) -> None:
+    network, left = dense.network, 1 - done / recipe.steps
+    flops = training_flops(network.flops_per_token, 2 * network.unembedding.numel(), recipe, sampled)
+    seconds = left * flops / (0.7 * matmul_flops(dense.device) * ranks.world()[1])
+    aim = f"{recipe.density:.2%} density" if recipe.density else f"a loss gap of {recipe.loss_gap}"
+    say(
+        f"Training {dense.name} with the {recipe.gate} gate towards {aim}: {recipe.steps:,} steps, "
+        f"{recipe.tokens:,} tokens, {flops:.1e} FLOP. Estimated time: {duration(seconds)}."
+    )
+    if recipe.rehearse:
+        say(f"Rehearsing {', '.join(recipe.rehearse)}, which favours those tasks.")
+    if done:
+        say(f"Resuming after step {done:,}.")
+
+
+def _reload(folder: Path, dense: Model) -> Model:
+    return load_model(folder, device=dense.device, dtype=dense.network.unembedding.dtype)
+
+
+def _finish(
+    dense: Model, state: State, batches: Batches, folder: Path, stages: list[dict[str, Any]]
+) -> None:
+    """Save the adapter, and put the quality of the reloaded model on its card."""
+    recipe = batches.recipe
+    if dense.source is None:  # a model that came from memory has no other home
+        dense._hf.save_pretrained(folder / "base")
+        dense.tokenizer.save_pretrained(folder / "base")
+    stage = {
+        "recipe": asdict(recipe),
+        "text": batches.text_digest or "sampled from the dense model",
+        "tokens": recipe.tokens,
+        "seconds": round(sum(row["seconds"] for row in state.log)),
+        "hardware": device_name(dense.device),
+        "log_multiplier": state.controller.integral,
+    }
+    stages = [*stages, stage]
+    card = {
+        "base": {
+            "source": dense.source or "base",
+            "revision": dense.revision,
+            "fingerprint": adapters.base_fingerprint(dense.network),
+        },
+        "gate": recipe.gate,
+        "gate_bias": recipe.gate_bias,
+        "rank": recipe.rank,
+        "seed": recipe.seed,
+        "tokens_seen": sum(stage["tokens"] for stage in stages),
+        "rehearsed": sorted({skill for stage in stages for skill in stage["recipe"]["rehearse"]}),
+        "stages": stages,
+    }
+    adapters.save_adapter(folder, state.adapter, card)
+    (folder / POOL).unlink(missing_ok=True)
