@@ -1,0 +1,58 @@
+"""Do transformers with very few attention edges have smaller circuits?
+
+Names are imported on first use, so that the command line starts without loading torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError
+
+if TYPE_CHECKING:
+    from .analysis.circuits import evaluate_circuit, faithfulness_curve, mib_scores
+    from .analysis.edges import attribute_edges
+    from .analysis.explained import compare, explained_effect
+    from .analysis.head_weights import head_statistics, relation_scores, salient_tokens
+    from .analysis.mediation import mediation
+    from .analysis.patching import patch_heads
+    from .analysis.scoring import score_task
+    from .models.loading import load_model
+    from .models.quality import measure
+    from .plots import plot
+    from .results.graph import load_circuit
+    from .tasks.loading import load_task
+    from .training.sparsify import sparsify
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "attribute_edges": "analysis.edges",
+    "compare": "analysis.explained",
+    "evaluate_circuit": "analysis.circuits",
+    "explained_effect": "analysis.explained",
+    "faithfulness_curve": "analysis.circuits",
+    "head_statistics": "analysis.head_weights",
+    "load_circuit": "results.graph",
+    "load_model": "models.loading",
+    "load_task": "tasks.loading",
+    "measure": "models.quality",
+    "mediation": "analysis.mediation",
+    "mib_scores": "analysis.circuits",
+    "patch_heads": "analysis.patching",
+    "plot": "plots",
+    "relation_scores": "analysis.head_weights",
+    "salient_tokens": "analysis.head_weights",
+    "score_task": "analysis.scoring",
+    "sparsify": "training.sparsify",
+}
+__all__ = ["InputError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

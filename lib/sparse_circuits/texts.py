@@ -1,12 +1,13 @@
 """Running text, for training and measuring: from strings, a text file or a JSONL file."""
 
 import os
+import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError
+from .errors import InputError, check_count
 from .files import DATA, PathLike, parse_json, read_text
 
 EVALUATION = DATA / "evaluation.jsonl"
@@ -52,3 +53,17 @@ def read_texts(source: Iterable[Any] | PathLike | None) -> Iterator[str]:
             )
         if text.strip():
             yield text
+
+
+def sentences(source: Iterable[str] | PathLike | None, n: int, seed: int = 0) -> list[str]:
+    """A seeded sample of at most `n` passages' first sentences, each cut before its last word.
+
+    The cut leaves the model a word to predict. At most 24 words are kept.
+    """
+    check_count("The number of prompts", n)
+    cut = []
+    for passage in read_texts(source):
+        words = re.split(r"(?<=[a-z]{2}[.!?])\s|\n", passage.strip())[0].split()
+        if len(words) > 2:
+            cut.append(" ".join(words[:-1][:24]))
+    return random.Random(seed).sample(cut, len(cut))[:n]

@@ -22,6 +22,13 @@ def sharing_weights(hf: Any) -> Any:
     return copy.deepcopy(hf, shared).eval()
 
 
+def linear_flops(hf: Any) -> int:
+    """Two operations for each weight of a matrix that is not an embedding."""
+    tables = [m for m in hf.modules() if isinstance(m, nn.Embedding)] + [hf.get_output_embeddings()]
+    skipped = {id(table.weight) for table in tables}
+    return sum(2 * p.numel() for p in hf.parameters() if p.ndim > 1 and id(p) not in skipped)
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Model:
     """A causal language model, dense or sparse. `load_model` makes one."""
@@ -75,6 +82,11 @@ class Model:
     def vocab(self) -> int:
         """Tokens that exist, without the embedding's padding rows."""
         return min(len(self.tokenizer), self._hf.get_input_embeddings().num_embeddings)
+
+    @property
+    def flops_per_token(self) -> int:
+        """Arithmetic in the blocks' linear maps, for one token of one forward pass."""
+        return linear_flops(self._hf)
 
     @property
     def bos(self) -> int:
@@ -158,4 +170,14 @@ class Model:
         """A `TransformerBridge` with the same logits, gates included. It shares the weights."""
         from .bridge import boot  # importing TransformerLens takes seconds
 
-        return boot(sharing_weights(self._hf), self.tokenizer, self._network)
+        return boot(sharing_weights(self._hf), copy.deepcopy(self.tokenizer), self._network)
+
+
+def check_same_tokens(first: Model, second: Model) -> None:
+    if not isinstance(first, Model) or not isinstance(second, Model):
+        raise InputError("A comparison takes two models from load_model first.")
+    if first.vocabulary_digest != second.vocabulary_digest:
+        raise InputError(
+            f"{first.name} and {second.name} have different tokenizers, so they cannot be run on "
+            "the same prompts. Compare models that share one, or analyse each on its own."
+        )

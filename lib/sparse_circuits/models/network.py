@@ -62,7 +62,11 @@ class Block:
 
     def project(self, resid: Tensor, rotation: Rotation) -> Projections:
         x = self.norm1(resid)
-        q, k, v = self.position(self.per_head(lambda linear: linear(x)), rotation)
+        return self.assemble(self.per_head(lambda linear: linear(x)), x, rotation)
+
+    def assemble(self, qkv: Sequence[Tensor], x: Tensor, rotation: Rotation) -> Projections:
+        """Attention's inputs, from the linear maps' outputs and the normalised input `x`."""
+        q, k, v = self.position(qkv, rotation)
         if self.gate is None:
             return Projections(q, k, v, None, None)
         return Projections(q, k, v, self.gate.query_term(x), self.gate.key_term(x))
@@ -121,11 +125,6 @@ class Network:
     def shape(self) -> tuple[int, int]:
         """Layers, and heads in each."""
         return len(self.blocks), len(self.blocks[0].w_out)
-
-    @property
-    def flops_per_token(self) -> int:
-        """Arithmetic in the blocks' linear maps, for one token of one forward pass."""
-        return sum(2 * weight(m).numel() for block in self.blocks for m in block.maps.values())
 
     def with_gates(self, gates: Sequence[Gate]) -> "Network":
         pairs = zip(self.blocks, gates, strict=True)

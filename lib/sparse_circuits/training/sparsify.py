@@ -133,7 +133,7 @@ def training_flops(blocks: float, unembedding: float, recipe: Recipe, sampled: b
 
 def _announce(dense: Model, recipe: Recipe, done: int, sampled: bool) -> None:
     network, left = dense.network, 1 - done / recipe.steps
-    flops = training_flops(network.flops_per_token, 2 * network.unembedding.numel(), recipe, sampled)
+    flops = training_flops(dense.flops_per_token, 2 * network.unembedding.numel(), recipe, sampled)
     seconds = left * flops / (0.7 * matmul_flops(dense.device) * ranks.world()[1])
     aim = f"{recipe.density:.2%} density" if recipe.density else f"a loss gap of {recipe.loss_gap}"
     say(

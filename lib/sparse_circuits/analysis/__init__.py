@@ -1,0 +1,1 @@
+"""Analyses. Each takes `(model, task, ...)`, returns a plain result and never draws."""

@@ -1,0 +1,168 @@
+"""The fast path's engine: many runs of one prompt, each with some heads' z replaced.
+
+A run is a mask [layer, head] of the heads that take their z from a donor. No number is computed
+twice, and none that cannot reach the metric:
+
+1. Runs whose masks agree up to a layer share one *state* up to there. States form a tree whose
+   root is the unpatched run, so a patch at layer l costs nothing below l.
+2. A state has *rows* only from the first position at which a donor's z differs. Earlier
+   positions read the root's rows, and the prefix that all states share is recorded once.
+3. All rows of all states go through a layer's linear maps as one matrix.
+4. After the last layer's attention, only the last position is kept.
+
+The tree is planned on the host from the masks alone, so the loop never waits for the device.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models.attention import Layout, Projections, attend
+from ..models.hardware import batch_size, in_batches
+from ..models.network import Network
+from ..tasks.task import Pair, Task, stack_pairs
+
+
+class Level(NamedTuple):
+    """One layer of the tree. Positions count from the end of the shared prefix."""
+
+    rows_of: np.ndarray  # [state before, pos]: the row that holds it
+    parent: np.ndarray  # [row after]: its state before this layer
+    position: np.ndarray  # [row after]
+    patched: np.ndarray  # [row after, head]
+
+
+def plan(masks: np.ndarray, first: np.ndarray, length: int) -> tuple[list[Level], np.ndarray]:
+    """The levels, and each run's row at the end.
+
+    `first` [layer, head] is the position from which the donor's z differs.
+    """
+    masks = np.concatenate([np.zeros_like(masks[:1]), masks])  # the root is state 0 throughout
+    state, start = np.zeros(len(masks), int), np.full(len(masks), length - 1)
+    start[0] = 0
+    positions = np.arange(length)
+    rows_of, levels = positions[None], []
+    for layer, patched in enumerate(masks.transpose(1, 0, 2)):
+        start = np.minimum(start, np.where(patched, first[layer], length).min(1))
+        keys = np.column_stack([state, np.packbits(patched, axis=1)])
+        _, run, child = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        is_last = layer == masks.shape[1] - 1
+        owned = positions >= np.where(is_last, length - 1, start[run])[:, None]  # [state, pos]
+        owner, position = owned.nonzero()
+        levels.append(Level(rows_of, state[run][owner], position, patched[run][owner]))
+        rows_of = np.where(owned, owned.cumsum().reshape(owned.shape) - 1, positions)
+        state = child.ravel()
+    return levels, state[1:]
+
+
+def _take(rows: Tensor, index: Tensor) -> Tensor:
+    return rows.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One unpatched run of one prompt."""
+
+    ids: Tensor  # [pos]
+    projections: list[Projections]  # of each layer, [pos, ...]
+    z: Tensor  # [layer, pos, head, d_head]
+
+
+def replay(
+    network: Network, base: Recording, donor: Tensor, first: np.ndarray, masks: np.ndarray
+) -> Tensor:
+    """The normalised final state at the last position, [run, width], for masks [run, layer, head]."""
+    device, length = network.device, len(base.ids)
+    prefix = int(first[masks.any(0)].min(initial=length - 1))
+    levels, final_rows = plan(masks, first - prefix, length - prefix)
+    layout = Layout.causal(length, device, first_query=prefix)
+    angles = network.rotation(layout.queries)
+    resid = network.embed(base.ids[prefix:], layout.queries[0])  # [row, width]
+    position = torch.arange(length - prefix, device=device)
+
+    for layer, (block, level) in enumerate(zip(network.blocks, levels, strict=True)):
+        rotation = angles and (angles[0][0, position], angles[1][0, position])
+        fresh, recorded = block.project(resid, rotation), base.projections[layer]
+        rows_of, parent, position, patched = (
+            torch.from_numpy(array).to(device, non_blocking=True) for array in level
+        )
+        asked = rows_of
+        if layer == len(levels) - 1:
+            asked, layout = rows_of[:, -1:], Layout.causal(length, device, first_query=length - 1)
+        shared = layout.keys[:, :prefix].expand(len(rows_of), -1)
+        seen = torch.cat([shared, rows_of + prefix], 1)  # [state, key]
+        inputs = {}
+        for name, rows in fresh._asdict().items():
+            if rows is not None and name in ("q", "query_term"):
+                rows = _take(rows, asked)
+            elif rows is not None:
+                rows = _take(torch.cat([getattr(recorded, name)[:prefix], rows]), seen)
+            inputs[name] = rows
+        z = attend(Projections(**inputs), layout, block.gate).z  # [state, query, head, d_head]
+
+        z = z[parent, position - (rows_of.shape[1] - asked.shape[1])]  # [row, head, d_head]
+        z = torch.where(patched[..., None], donor[layer, prefix + position], z)
+        resid = block.finish(_take(resid, rows_of[parent, position]), z)
+    return network.final_norm(resid[torch.from_numpy(final_rows).to(device)])
+
+
+@dataclass(frozen=True)
+class FastPair:
+    """A prompt pair, recorded and ready to be patched. `plain.PlainPair` is its slow twin."""
+
+    network: Network
+    task: Task
+    pair: Pair
+    recordings: tuple[Recording, Recording]
+    metrics: np.ndarray  # clean, corrupt
+
+    @property
+    def z(self) -> tuple[Tensor, Tensor]:
+        return self.recordings[0].z, self.recordings[1].z
+
+    def run(self, side: int, donor: Tensor, masks: np.ndarray) -> np.ndarray:
+        """The metric of the clean (0) or corrupt (1) prompt under each mask."""
+        network, base = self.network, self.recordings[side]
+        length = len(base.ids)
+        differs = (donor != base.z).any(-1).cpu().numpy()  # [layer, pos, head]
+        first = np.where(differs.any(1), differs.argmax(1), length)
+        # A run that replaces only outputs by their equals is the unpatched run.
+        masks = masks & (masks & (first < length)).any((1, 2), keepdims=True)
+        distinct, which = np.unique(masks.reshape(len(masks), -1), axis=0, return_inverse=True)
+        distinct = distinct.reshape(-1, *masks.shape[1:])
+
+        def work(part: slice) -> Tensor:
+            hidden = replay(network, base, donor, first, distinct[part])
+            return self.task.from_hidden(network, [self.pair], hidden[None])[0]
+
+        floats = length * (24 * network.width + 6 * masks.shape[2] * length)
+        size = batch_size(network.device, 4 * (floats + 2 * len(network.unembedding)))
+        values = torch.cat(list(in_batches(work, len(distinct), size)))
+        return values.cpu().double().numpy()[which.ravel()]
+
+
+def record(network: Network, task: Task, pairs: Sequence[Pair]) -> Iterator[FastPair]:
+    """Run the clean and corrupt prompts of `pairs` in one batch."""
+    ids, last = stack_pairs(pairs, network.device)
+    projections, outputs = [], []
+    for step in network.steps(ids.flatten(0, 1)):
+        projections.append(step.projections)
+        outputs.append(step.attention.z)
+    z = torch.stack(outputs, 1).unflatten(0, (2, -1))  # [side, pair, layer, pos, head, d_head]
+    final = step.resid.unflatten(0, (2, -1))[:, torch.arange(len(pairs), device=last.device), last]
+    metrics = task.from_hidden(network, pairs, network.final_norm(final).transpose(0, 1))
+
+    for index, (pair, both) in enumerate(zip(pairs, metrics.cpu().double().numpy(), strict=True)):
+        length, same = len(pair.clean), pair.first_difference
+        z[1, index, :, :same] = z[0, index, :, :same]  # equal but for rounding; now exactly so
+        sides = []
+        for side in range(2):
+            row = side * len(pairs) + index
+            cut: list[Any] = [[x if x is None else x[row, :length] for x in p] for p in projections]
+            parts = [Projections(*fields) for fields in cut]
+            sides.append(Recording(ids[side, index, :length], parts, z[side, index, :, :length]))
+        yield FastPair(network, task, pair, (sides[0], sides[1]), both)

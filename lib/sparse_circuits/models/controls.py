@@ -1,0 +1,52 @@
+"""Untrained controls: what any mask does by itself, at a sparse model's density."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from ..errors import InputError, check_share
+from ..files import PathLike
+from ..texts import read_texts
+from .gates import RandomGate, ThresholdGate
+from .model import Model
+from .quality import measure
+
+
+def _check(dense: Model, density: float) -> None:
+    check_share("density", density)
+    if dense.is_sparse:
+        raise InputError(f"{dense.name} already has gates. A control starts from a dense model.")
+
+
+def with_threshold(dense: Model, threshold: float) -> Model:
+    """Open only the attention edges whose weight exceeds `threshold`."""
+    gates = [ThresholdGate(threshold) for _ in dense.network.blocks]
+    return replace(dense, name="Untrained threshold", _network=dense.network.with_gates(gates))
+
+
+def threshold_control(
+    dense: Model, density: float, texts: Iterable[str] | PathLike | None = None
+) -> Model:
+    """`with_threshold`, at the threshold that gives `density` on `texts` to within about 2%."""
+    _check(dense, density)
+    passages = list(read_texts(texts))
+    sample = passages[:: max(1, len(passages) // 16)]
+    low, high = -12.0, 16.0  # bounds on the threshold's logit
+    for _ in range(14):
+        middle = (low + high) / 2
+        control = with_threshold(dense, 1 / (1 + math.exp(-middle)))
+        found = measure(control, sample).density
+        if abs(found / density - 1) < 0.02:
+            break
+        low, high = (middle, high) if found > density else (low, middle)
+    return control
+
+
+def random_control(dense: Model, density: float, seed: int = 0) -> Model:
+    """Open a fixed random share `density` of the attention edges."""
+    _check(dense, density)
+    rng = torch.Generator().manual_seed(seed)
+    gates = [RandomGate(dense.shape[1], density, rng) for _ in dense.network.blocks]
+    return replace(dense, name="Random mask", _network=dense.network.with_gates(gates))

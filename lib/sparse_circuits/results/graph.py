@@ -1,0 +1,227 @@
+"""The computation graph, its scored circuit edges, circuits, and MIB's JSON form of them.
+
+Sources are the input, each head and each MLP. Destinations are each head's q, k and v inputs,
+each MLP's input, and the logits. Every query head has its own k and v input, even where heads
+share those weights. In a parallel block, a layer's heads do not feed that layer's MLP.
+"""
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError, check_count
+from ..files import PathLike, check_version, read_json, write_json
+from .curves import Curve
+
+VERSION = 1
+CFG_KEYS = ("n_layers", "n_heads", "d_model", "parallel_attn_mlp")
+
+
+@dataclass(frozen=True)
+class Wiring:
+    layers: int
+    heads: int
+    width: int
+    parallel: bool
+
+    def __str__(self) -> str:
+        blocks = "parallel" if self.parallel else "sequential"
+        return f"{self.layers} {blocks} layers of {self.heads} heads, width {self.width}"
+
+    def head_sources(self, layer: int) -> slice:
+        """A layer's MLP is the source after these."""
+        start = 1 + layer * (self.heads + 1)
+        return slice(start, start + self.heads)
+
+    def head_destinations(self, layer: int) -> slice:
+        """Every q, then every k, then every v. A layer's MLP is the destination after these."""
+        start = layer * (3 * self.heads + 1)
+        return slice(start, start + 3 * self.heads)
+
+    @functools.cached_property
+    def sources(self) -> list[str]:
+        names = ["input"]
+        for layer in range(self.layers):
+            names += [f"a{layer}.h{head}" for head in range(self.heads)] + [f"m{layer}"]
+        return names
+
+    @functools.cached_property
+    def destinations(self) -> list[str]:
+        names = []
+        for layer in range(self.layers):
+            heads = self.sources[self.head_sources(layer)]
+            names += [f"{head}<{letter}>" for letter in "qkv" for head in heads] + [f"m{layer}"]
+        return [*names, "logits"]
+
+    @functools.cached_property
+    def owner(self) -> np.ndarray:
+        """Each destination's node, as an index of `sources`; the logits come after them all."""
+        index = {name: number for number, name in enumerate([*self.sources, "logits"])}
+        return np.array([index[name.partition("<")[0]] for name in self.destinations])
+
+    @functools.cached_property
+    def exists(self) -> np.ndarray:
+        """[source, destination]"""
+        exists = np.ones((len(self.sources), len(self.destinations)), bool)
+        for layer in range(self.layers):
+            sources, destinations = self.head_sources(layer), self.head_destinations(layer)
+            exists[sources.start :, destinations] = False
+            exists[sources.start if self.parallel else sources.stop :, destinations.stop] = False
+        return exists
+
+    def names(self, edges: np.ndarray) -> list[str]:
+        pairs = zip(*edges.nonzero(), strict=True)
+        return [f"{self.sources[source]}->{self.destinations[to]}" for source, to in pairs]
+
+    def without_dead_ends(self, kept: np.ndarray) -> np.ndarray:
+        """The circuit edges of `kept` that lie on a path from the input to the logits."""
+        nodes = len(self.sources)
+        fed, heard = np.zeros((2, nodes + 1), bool)
+        fed[0] = heard[nodes] = True
+        for destination, node in enumerate(self.owner):
+            fed[node] |= (kept[:, destination] & fed[:nodes]).any()
+        for node in reversed(range(nodes)):
+            heard[node] = (kept[node] & heard[self.owner]).any()
+        return kept & fed[:nodes, None] & heard[self.owner]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Graph:
+    model: str
+    wiring: Wiring
+    scores: np.ndarray  # [source, destination]; positive where the circuit edge helps the metric
+
+    def __len__(self) -> int:
+        return int(self._shown.sum())
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.model}: {len(self):,} circuit edges>"
+
+    @property
+    def _shown(self) -> np.ndarray:
+        return self.wiring.exists
+
+    def top(self, n: int, *, signed: bool = False) -> "Circuit":
+        """The n circuit edges of largest absolute (or `signed`) score, less any dead ends."""
+        check_count("n", n, least=0)
+        candidates = np.flatnonzero(self._shown)
+        scores = self.scores.flat[candidates]
+        kept = np.zeros(self.scores.shape, bool)
+        kept.flat[candidates[np.argsort(-scores if signed else -abs(scores), kind="stable")[:n]]] = 1
+        return Circuit(self.model, self.wiring, self.scores, self.wiring.without_dead_ends(kept))
+
+    def to_frame(self) -> pd.DataFrame:
+        """Source, destination and score, the largest absolute score first."""
+        source, destination = self._shown.nonzero()
+        columns = {
+            "source": np.array(self.wiring.sources)[source],
+            "destination": np.array(self.wiring.destinations)[destination],
+            "score": self.scores[self._shown],
+        }
+        frame = pd.DataFrame(columns)
+        return frame.sort_values("score", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Circuit(Graph):
+    kept: np.ndarray  # [source, destination]
+    node_records: dict[str, Any] = field(default_factory=dict)  # as another tool wrote them
+
+    @property
+    def _shown(self) -> np.ndarray:
+        return self.kept
+
+    @property
+    def nodes(self) -> list[str]:
+        used = {*self.kept.nonzero()[0], *self.wiring.owner[self.kept.any(0)]}
+        return [name for index, name in enumerate([*self.wiring.sources, "logits"]) if index in used]
+
+    def to_json(self, path: PathLike) -> None:
+        """Write MIB's form, which lists every circuit edge of the graph with its score."""
+        wiring, used = self.wiring, set(self.nodes)
+        scores, kept = self.scores[wiring.exists].tolist(), self.kept[wiring.exists].tolist()
+        sizes = (wiring.layers, wiring.heads, wiring.width, wiring.parallel)
+        record = {
+            "version": VERSION,
+            "cfg": dict(zip(CFG_KEYS, sizes, strict=True)),
+            "nodes": self.node_records
+            or {name: {"in_graph": name in used} for name in [*wiring.sources, "logits"]},
+            "edges": {
+                name: {"score": score, "in_graph": is_kept}
+                for name, score, is_kept in zip(wiring.names(wiring.exists), scores, kept, strict=True)
+            },
+        }
+        write_json(path, record, indent=None)
+
+
+def load_circuit(path: PathLike) -> Circuit:
+    """Read a circuit in MIB's JSON form. A circuit edge that the file leaves out is not kept."""
+    record = read_json(path)
+    match record:
+        case {
+            "cfg": {
+                "n_layers": int(layers),
+                "n_heads": int(heads),
+                "d_model": int(width),
+                "parallel_attn_mlp": bool(parallel),
+            },
+            "edges": dict(edges),
+        } if min(layers, heads) > 0 and layers * heads <= 2**13:
+            wiring = Wiring(layers, heads, width, parallel)
+        case _:
+            raise InputError(
+                f"{path} is not a circuit in MIB's JSON form, of up to 8,192 heads. It needs "
+                f"'edges', and a 'cfg' with {', '.join(CFG_KEYS)}."
+            )
+    check_version({"version": record.get("version", 1)}, VERSION, path)
+    nodes = record.get("nodes") if isinstance(record.get("nodes"), dict) else {}
+    if any(isinstance(node, dict) and "neurons" in node for node in nodes.values()):
+        raise InputError(f"{path} keeps single neurons. Give a circuit of whole circuit edges.")
+
+    sources, destinations = (
+        {name: index for index, name in enumerate(names)}
+        for names in (wiring.sources, wiring.destinations)
+    )
+    scores, kept = np.zeros(wiring.exists.shape), np.zeros(wiring.exists.shape, bool)
+    for name, edge in edges.items():
+        source, _, destination = name.partition("->")
+        at = sources.get(source, -1), destinations.get(destination, -1)
+        if -1 in at or not wiring.exists[at]:
+            raise InputError(f"{path}: a model of {wiring} has no circuit edge {name!r}. Fix its cfg.")
+        match edge:
+            case {"score": int(score) | float(score), "in_graph": bool(is_kept)} if abs(score) < math.inf:
+                scores[at], kept[at] = score, is_kept
+            case _:
+                raise InputError(
+                    f"{path}: the circuit edge {name!r} needs a number as its 'score' and true or "
+                    f"false as its 'in_graph'. It has {edge!r:.80}."
+                )
+    return Circuit("a stored model", wiring, scores, kept, nodes)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metric: float
+    faithfulness: float  # (circuit - corrupt) / (clean - corrupt)
+
+
+@dataclass(frozen=True)
+class MibScores:
+    cpr: float  # the area under the faithfulness curve; higher is better
+    cmd: float  # the area between that curve and 1; lower is better
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FaithfulnessCurve(Curve):
+    """Faithfulness against the circuit edges that are left of `graph.top(n)`."""
+
+    graph: Graph
+    n: np.ndarray  # [len(x)]
+
+    def circuit(self, faithfulness: float = 0.9) -> Circuit:
+        """The smallest circuit on the curve that reaches `faithfulness`."""
+        return self.graph.top(int(self.n[self.x == self.needed(faithfulness)][0]))

@@ -1,0 +1,99 @@
+"""The results of scoring a task and of patching its heads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .curves import Curve, interval_of, resampling
+
+NEAR_CHANCE = 0.6  # an accuracy up to this means that the model cannot do the task
+NO_EFFECT = 1e-5  # effects below this are rounding
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Scores:
+    model: str
+    task: str
+    clean: np.ndarray  # [prompt]
+    corrupt: np.ndarray  # [prompt]
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.model} on {self.task}: {len(self.clean)} pairs, accuracy {self.accuracy:.3f}, "
+            f"clean metric {self.clean.mean():.4f}, corrupt metric {self.corrupt.mean():.4f}"
+        )
+
+    @property
+    def accuracy(self) -> float:
+        """The share of clean prompts whose metric is above 0."""
+        return float((self.clean > 0).mean())
+
+    @property
+    def doubts(self) -> list[str]:
+        """Reasons not to trust an analysis of this task."""
+        if self.accuracy > NEAR_CHANCE:
+            return []
+        return [
+            f"{self.model} cannot do {self.task}: its accuracy is {self.accuracy:.2f}, near or "
+            "below chance. Check the answers, or use a stronger model."
+        ]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Effects:
+    scores: Scores
+    direction: str
+    values: np.ndarray  # [prompt, layer, head]: the patched metric minus the unpatched
+    is_estimate: bool = False  # from gradients, not from patching
+
+    def __repr__(self) -> str:
+        mean = self.values.mean(0)
+        top = zip(*np.unravel_index(np.argsort(-abs(mean), None)[:5], mean.shape), strict=True)
+        heads = ", ".join(f"{layer}.{head} ({mean[layer, head]:+.3f})" for layer, head in top)
+        kind = "Estimated effects" if self.is_estimate else "Effects"
+        return f"{kind} in {self.scores.model} on {self.scores.task}, largest first: {heads}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class EffectCurve(Curve):
+    scores: Scores
+    ranks: np.ndarray  # [prompt, layer, head]: 0 for the head that is kept first
+    gains: np.ndarray  # [prompt]: m_all - m_0
+    active: np.ndarray  # [prompt]: heads whose output differs between the two prompts
+    ranking: str
+    ablation: str
+
+    @property
+    def share(self) -> float:
+        """The share of the behaviour that passes through heads at all."""
+        gap = (self.scores.clean - self.scores.corrupt).mean()
+        return float(self.gains.mean() / gap) if gap else float("nan")
+
+    @property
+    def doubts(self) -> list[str]:
+        low, high = interval_of(resampling(self.prompts) @ self.gains / self.prompts)
+        if low > NO_EFFECT or high < -NO_EFFECT:
+            return self.scores.doubts
+        return [
+            *self.scores.doubts,
+            f"The heads of {self.model} carry none of {self.scores.task}: their joint effect "
+            f"({low:.3g} to {high:.3g}) cannot be told from 0, so the curve is noise. Use more "
+            "prompts, or corrupt prompts that change the answer.",
+        ]
+
+    def heads(self, threshold: float = 0.9) -> pd.DataFrame:
+        """The heads in the circuit at `threshold`, and the share of prompts that keep each."""
+        share = (self.ranks < self.needed(threshold)).mean(0)
+        layer, head = share.nonzero()
+        frame = pd.DataFrame({"layer": layer, "head": head, "share": share[layer, head]})
+        return frame.sort_values("share", ascending=False, kind="stable", ignore_index=True)
+
+    def summary(self, threshold: float = 0.9) -> dict[str, Any]:
+        return super().summary(threshold) | {
+            "accuracy": self.scores.accuracy,
+            "effect": float(self.gains.mean()),
+            "share_through_heads": self.share,
+            "active_heads": float(self.active.mean()),
+        }

@@ -1,0 +1,43 @@
+"""The result of mediation: how each link's mass spreads over attention edges and heads."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from .curves import Curve
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Link:
+    """From one MLP neuron to a later one at the last position."""
+
+    model: str
+    tokens: list[str]
+    source: tuple[int, int, int]  # layer, position, neuron
+    target: tuple[int, int, int]
+    strength: float  # w
+    edges: pd.DataFrame  # layer, head, query, key, share, mass: the largest, in falling order
+
+    def __repr__(self) -> str:
+        source, target = (
+            f"neuron {layer}.{neuron} at {self.tokens[position]!r}"
+            for layer, position, neuron in (self.source, self.target)
+        )
+        return f"{self.model}: {source} to {target}, w = {self.strength:.3g}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Mass:
+    model: str
+    edges: Curve  # attention edges; a row for each link
+    heads: Curve
+    links: list[Link]
+    dropped: int  # links with no mass
+    bos_share: float  # the mean share of a link's mass on attention edges to the BOS token
+
+    def __repr__(self) -> str:
+        count = f"{self.model}: {len(self.links)} links ({self.dropped} more had no mass)"
+        if not self.links:
+            return count
+        edges, heads = self.edges.needed(), self.heads.needed()
+        return f"{count}; 0.9 of their mass is on {edges} attention edges and in {heads} heads"
