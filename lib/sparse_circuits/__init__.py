@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .analysis.patching import patch_heads
     from .analysis.scoring import score_task
     from .models.loading import load_model
-    from .models.quality import measure
+    from .analysis.quality import measure
     from .plots import plot
     from .results.graph import load_circuit
     from .tasks.loading import load_task
@@ -35,7 +35,7 @@ _HOMES = {
     "load_circuit": "results.graph",
     "load_model": "models.loading",
     "load_task": "tasks.loading",
-    "measure": "models.quality",
+    "measure": "analysis.quality",
     "mediation": "analysis.mediation",
     "mib_scores": "analysis.circuits",
     "patch_heads": "analysis.patching",

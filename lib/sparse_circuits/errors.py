@@ -1,4 +1,4 @@
-"""The one refusal and the one warning that the library uses."""
+"""Refusals, warnings, and checks of simple arguments."""
 
 import difflib
 import numbers
@@ -8,6 +8,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the way out."""
+
+
+class NotebookError(RuntimeError):
+    """A notebook failed for another reason than bad input."""
 
 
 class ResultWarning(UserWarning):

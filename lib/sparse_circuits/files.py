@@ -17,6 +17,10 @@ PathLike = str | os.PathLike[str]
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 32
 
+# Names a folder that takes a notebook's files in place of its `out`. The notebook runner moves
+# them to `out` once the last cell has succeeded.
+STAGING = "SPARSE_CIRCUITS_STAGING"
+
 # A wheel carries data/ and notebooks/ inside the package; a checkout has them at its root.
 _PACKAGE = Path(__file__).parent
 _ROOT = _PACKAGE if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[1]
@@ -51,6 +55,11 @@ def atomic(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def move_files(source: Path, target: Path) -> None:
+    for path in source.iterdir():
+        path.replace(target / path.name)
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -95,7 +104,9 @@ def parse_json(text: str, where: object) -> Any:
         raise InputError(f"{where} is cut off or is not valid JSON: {error}.") from None
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        nested = (v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list))
+        nested = (
+            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
+        )
         level = [child for children in nested for child in children]
     if level:
         raise too_deep
@@ -110,7 +121,9 @@ def check_version(record: Any, newest: int, where: object) -> None:
     """Refuse a record of ours that has no version, or one that this release cannot know."""
     version = record.get("version") if isinstance(record, dict) else None
     if type(version) is not int or version < 1:
-        raise InputError(f"{where} has no valid version field, so sparse-circuits did not write it.")
+        raise InputError(
+            f"{where} has no valid version field, so sparse-circuits did not write it."
+        )
     if version > newest:
         raise InputError(
             f"{where} has format version {version}, and this release reads up to {newest}. "

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any, TextIO
 
@@ -30,6 +31,11 @@ def say(message: str) -> None:
         stream = _open(os.environ[RELAY]) if os.environ.get(RELAY) else sys.stderr
         terminal_bar.write(message, file=stream)
         stream.flush()
+
+
+def show_warnings_plainly() -> None:
+    """For the command and the notebooks: a warning's text, without a file name and line."""
+    warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
 
 
 def bar(items: Iterable[Any] | None, what: str, **options: Any) -> Any:

@@ -36,7 +36,11 @@ def _project_apart(block: Block, inputs: Tensor, rotation: Rotation) -> Projecti
         torch.einsum("h...w,whd->...hd", own, ungrouped(w, heads)) + ungrouped(bias, heads)
         for own, w, bias in zip(x, block.per_head(weight), biases, strict=True)
     ]
-    terms = [None, None] if block.gate is None else [block.gate.query_term(x[0]), block.gate.key_term(x[1])]
+    terms = (
+        [None, None]
+        if block.gate is None
+        else [block.gate.query_term(x[0]), block.gate.key_term(x[1])]
+    )
     query_term, key_term = (t if t is None else t.diagonal(0, 0, -1) for t in terms)
     return Projections(*block.position(qkv, rotation), query_term, key_term)
 
@@ -58,7 +62,9 @@ def _run(base: Baselines, kept: Tensor) -> Tensor:
         inputs = read(resid, heads.start, into).unflatten(0, (3, -1))
         z = base.attend(layer, _project_apart(block, inputs, base.rotation))
         changes[heads] = head_outputs(block, z - base.z[layer][1])
-        mlp_input = read(resid if block.parallel else mid, heads.stop, slice(into.stop, into.stop + 1))
+        mlp_input = read(
+            resid if block.parallel else mid, heads.stop, slice(into.stop, into.stop + 1)
+        )
         changes[heads.stop] = block.mlp(mlp_input[0]) - (output - mid)
     return base.metric(read(base.inputs[-1][1], len(kept), slice(-1, None))[0])[:, 0]
 
@@ -91,7 +97,11 @@ def _evaluate(
         work,
         chunk=pairs_at_once(network, task, runs=1),
         flops_each=(2 + len(circuits)) * len(task.pairs[0].clean) * model.flops_per_token,
-        method=("circuits", task.metric, [hashlib.sha256(c.kept.tobytes()).digest() for c in circuits]),
+        method=(
+            "circuits",
+            task.metric,
+            [hashlib.sha256(c.kept.tobytes()).digest() for c in circuits],
+        ),
         cache=task.cacheable(cache),
     )
     return stacked(results, "circuits"), stacked(results, "metrics")
@@ -113,7 +123,9 @@ def evaluate_circuit(
 ) -> Evaluation:
     """The task's mean metric with only `circuit` live, and its faithfulness."""
     values, metrics = _evaluate(model, task, [circuit], cache)
-    return Evaluation(float(values.mean()), float(_faithfulness(model, task, values, metrics).mean()))
+    return Evaluation(
+        float(values.mean()), float(_faithfulness(model, task, values, metrics).mean())
+    )
 
 
 def faithfulness_curve(
@@ -139,7 +151,9 @@ def faithfulness_curve(
     n, values = refined(n, measure(n), measure, threshold, points=3)
     x, distinct = np.unique([len(graph.top(int(size))) for size in n], return_index=True)
     prompts, values = np.arange(len(task)), values[:, distinct]
-    return FaithfulnessCurve(model.name, "circuit edges", x, values, prompts, len(task), graph, n[distinct])
+    return FaithfulnessCurve(
+        model.name, "circuit edges", x, values, prompts, len(task), graph, n[distinct]
+    )
 
 
 def mib_scores(

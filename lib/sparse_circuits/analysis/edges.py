@@ -66,7 +66,9 @@ class Baselines:
             resid = self.inputs[-1]
             self.z.append(self.attend(layer, block.project(resid, self.rotation)))
             self.mids.append(resid + block.maps["out"](self.z[-1].flatten(-2)))
-            self.inputs.append(self.mids[-1] + block.mlp(resid if block.parallel else self.mids[-1]))
+            self.inputs.append(
+                self.mids[-1] + block.mlp(resid if block.parallel else self.mids[-1])
+            )
         self.metrics = self.metric(self.inputs[-1])  # [pair, clean or corrupt]
 
     def attend(self, layer: int, fresh: Projections) -> Tensor:

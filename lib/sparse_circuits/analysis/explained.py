@@ -53,7 +53,11 @@ def _orders(patcher: Patcher, ranking: str, fit_on: Task | None, seed: int) -> l
         return [rng.permutation(heads) for _ in range(prompts)]
     if fit_on is not None:
         other = Patcher(
-            patcher.model, fit_on, ablation=patcher.ablation, plain=patcher.plain, cache=patcher.cache
+            patcher.model,
+            fit_on,
+            ablation=patcher.ablation,
+            plain=patcher.plain,
+            cache=patcher.cache,
         ).effects()
         effects, sizes = abs(stacked(other, "effects")), stacked(other, "sizes")
         return [order_heads(effects.mean(0), sizes.mean(0))] * prompts

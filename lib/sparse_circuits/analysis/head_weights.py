@@ -15,6 +15,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,6 @@ from ..errors import InputError, check_count
 from ..files import PathLike
 from ..models.model import Model
 from ..models.network import weight
-from ..progress import bar
 from ..tasks.relations import relation_ids
 from .chunks import Arrays, map_items, stacked
 
@@ -106,6 +106,13 @@ def _checked_heads(model: Model, heads: Iterable[Any] | None) -> list[tuple[int,
     return [(int(layer), int(head)) for layer, head in chosen]
 
 
+def sample_heads(model: Model, per_layer: int, seed: int = 0) -> list[tuple[int, int]]:
+    """A seeded choice of `per_layer` heads in each layer, or all of them for 0."""
+    (layers, heads), rng = model.shape, np.random.default_rng(seed)
+    chosen = (sorted(rng.permutation(heads)[: per_layer or None].tolist()) for _ in range(layers))
+    return [(layer, head) for layer, some in enumerate(chosen) for head in some]
+
+
 def _frame(model: Model, heads: list[tuple[int, int]], **columns: Any) -> pd.DataFrame:
     frame = pd.DataFrame(heads, columns=["layer", "head"]).assign(**columns)
     frame.attrs = {"model": model.name, "heads": int(np.prod(model.shape))}
@@ -162,7 +169,12 @@ def head_statistics(
 
 @torch.no_grad()
 def salient_tokens(
-    model: Model, head: tuple[int, int], tokens: int = 30, targets: int = 5, *, first_mlp: bool = True
+    model: Model,
+    head: tuple[int, int],
+    tokens: int = 30,
+    targets: int = 5,
+    *,
+    first_mlp: bool = True,
 ) -> pd.DataFrame:
     """The head's most salient tokens, each with its top targets."""
     check_count("tokens", tokens)
@@ -188,6 +200,7 @@ def relation_scores(
     *,
     k: int | None = None,
     first_mlp: bool = True,
+    cache: PathLike | None = None,
 ) -> pd.DataFrame:
     """How far each head promotes a relation (`score`), and how far it suppresses it.
 
@@ -198,18 +211,38 @@ def relation_scores(
     sources, targets = torch.tensor(relation_ids(model, relation), device=model.device).T
     k = (1 if sources.equal(targets) else 10) if k is None else k
     check_count("k", k)
-    reader, rows = HeadReader(model, first_mlp, sources), []
-    for layer, head in bar(chosen, f"Scoring a relation, {model.name}"):
+    reader = HeadReader(model, first_mlp, sources)
+
+    def work(layer: int, head: int) -> Arrays:
         values, w_out = reader.factors(layer, head)
         outputs, found = w_out @ reader.unembedding.T, []
         for some, wanted in zip(values.split(64), targets.split(64), strict=True):
             logits = some @ outputs
             own = logits.gather(1, wanted[:, None])
-            # Ties count against the target, so a head with no output scores 0.
-            ahead = [(logits >= own).count_nonzero(1), (logits <= own).count_nonzero(1)]
-            found.append(torch.stack(ahead) <= k)
-        rows.append(torch.cat(found, 1).float().mean(1))
-    score, suppression = torch.stack(rows, 1).cpu().double().numpy()
+            # The (k + 1)th from each end is strictly beyond: ties count against the target.
+            ends = [
+                (sign * logits).topk(min(k + 1, model.vocab)).values[:, -1:] for sign in (1, -1)
+            ]
+            found.append(torch.cat([own > ends[0], -own > ends[1]], 1))
+        return {"scores": torch.cat(found).cpu().double().mean(0).numpy()}
+
+    results = map_items(
+        f"Scoring a relation, {model.name}",
+        model,
+        chosen,
+        lambda part: [work(*head) for head in part],
+        chunk=1,
+        flops_each=2
+        * model.vocab
+        * model.network.blocks[0].d_head
+        * (model.network.width + len(sources)),
+        method=("relation", sources.tolist(), targets.tolist(), k, first_mlp, model.vocab),
+        cache=cache,
+    )
+    score, suppression = stacked(results, "scores").T
     frame = _frame(model, chosen, score=score, suppression=suppression)
-    frame.attrs |= {"relation": relation if isinstance(relation, str) else "", "pairs": len(sources)}
+    frame.attrs |= {
+        "relation": Path(relation).stem if isinstance(relation, str) else "",
+        "pairs": len(sources),
+    }
     return frame

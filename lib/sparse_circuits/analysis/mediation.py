@@ -55,7 +55,9 @@ class Frozen:
             neurons.append(block.neurons(mlp_input))
             unclipped = projections.v[0].abs() < (block.clip or math.inf)
             self.patterns.append(pattern[0].detach())  # [head, query, key]
-            self.value_scales.append(norms.scale(block.norm1, resid[0].detach())[..., None] * unclipped)
+            self.value_scales.append(
+                norms.scale(block.norm1, resid[0].detach())[..., None] * unclipped
+            )
             self.mlp_scales.append(norms.scale(block.norm2, mlp_input[0, -1].detach()))
             resid = mid + block.maps["down"](neurons[-1])
         top_logit = network.unembed(network.final_norm(resid[0, -1])).max()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ..errors import InputError, warn
+from ..files import PathLike
 from ..models.hardware import batch_size
 from ..models.model import Model
 from ..results.heads import Scores
@@ -26,7 +27,7 @@ def warn_of(doubts: Sequence[str]) -> None:
 
 
 @torch.no_grad()
-def score_task(model: Model, task: Task) -> Scores:
+def score_task(model: Model, task: Task, *, cache: PathLike | None = None) -> Scores:
     """The metric on each clean and corrupt prompt. Warns if the accuracy is near chance."""
     check_fit(model, task)
 
@@ -49,8 +50,8 @@ def score_task(model: Model, task: Task) -> Scores:
         work,
         chunk=batch_size(model.device, 8 * length * (model.vocab + 6 * model.shape[1] * length)),
         flops_each=2 * length * model.flops_per_token,
-        method=None,
-        cache=None,
+        method=("score", task.metric),
+        cache=task.cacheable(cache),
     )
     scores = as_scores(model, task, stacked(results, "metrics"))
     warn_of(scores.doubts)

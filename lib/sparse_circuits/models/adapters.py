@@ -120,6 +120,8 @@ def save_adapter(folder: Path, adapter: Adapter, card: dict[str, Any]) -> None:
         name: tensor.half() if name.startswith("updates.") else tensor.float()
         for name, tensor in adapter.state_dict().items()
     }
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise InputError("The weights grew too large to store. Train again, at a lower rate.")
     write_tensors(folder / WEIGHTS, tensors)
     write_json(folder / CARD, {"version": VERSION, **card, "sha256": _checksum(folder / WEIGHTS)})
 

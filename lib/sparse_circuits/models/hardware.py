@@ -57,6 +57,14 @@ def free_bytes(device: torch.device) -> int:
     return int(psutil.virtual_memory().available)
 
 
+def check_room(what: str, needed: float, device: torch.device) -> None:
+    if needed > (free := free_bytes(device)):
+        raise InputError(
+            f"{what} needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free on {device}. "
+            "Use dtype bfloat16, a larger device or a smaller model."
+        )
+
+
 def batch_size(device: torch.device, bytes_each: float) -> int:
     budget = free_bytes(device) // 2
     if device.type != "cuda":

@@ -17,8 +17,8 @@ from ..files import DATA, read_json
 from ..progress import say
 from .adapters import CARD, load_adapter, read_card
 from .families import describe
-from .hardware import pick_device, pick_dtype
-from .model import Model, sharing_weights
+from .hardware import check_room, pick_device, pick_dtype
+from .model import Model, check_same_tokens, sharing_weights
 
 KNOWN = read_json(DATA / "models.json")["models"]  # hub name -> label, revision, short name
 ADAPTERS = DATA / "adapters"
@@ -37,7 +37,7 @@ def load_model(
 
     `model` is a hub name, a folder, a shipped adapter such as "sparse-gpt2", a folder written by
     `sparsify`, or a transformers model (with `tokenizer`), which is left unchanged. `base` gives
-    an adapter its dense model, where the one on its card has moved.
+    an adapter its dense model, in any of those forms or already loaded, in place of its card's.
     """
     options = {
         "tokenizer": tokenizer,
@@ -54,12 +54,26 @@ def load_model(
         card = read_card(folder)
         if base is None:
             dense = _dense(*base_of(folder), **options)
-        else:
+        elif not isinstance(base, Model):
             dense = _dense(base, None, **options)
+        elif base.is_sparse:
+            raise InputError(f"{base.name} is already sparse. Give its dense model as the base.")
+        else:
+            hf = sharing_weights(base._hf)
+            dense = replace(base, _hf=hf, _network=base._network and describe(hf))
         network = load_adapter(folder, dense.network).merged(dense.network)
         loaded = replace(dense, name=f"Sparse {dense.name}", _network=network, card=card)
     say(f"Loaded {loaded.name} on {loaded.device}.")
     return loaded
+
+
+def load_pair(dense: str, sparse: str, device: str, dtype: str = "float32") -> tuple[Model, Model]:
+    """Two models with one tokenizer. An adapter of the first shares its embeddings."""
+    first, adapter = load_model(dense, device=device, dtype=dtype), adapter_folder(sparse)
+    shares = adapter and not first.is_sparse and base_of(adapter) == (first.source, first.revision)
+    second = load_model(sparse, device=device, dtype=dtype, base=first if shares else None)
+    check_same_tokens(first, second)
+    return first, second
 
 
 def adapter_folder(model: Any) -> Path | None:
@@ -136,6 +150,18 @@ def explained_failures(source: str) -> Iterator[None]:
         raise InputError(f"Cannot load {source!r}: {why}") from error
 
 
+def outline(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The model's modules without their weights, from its configuration alone."""
+    with explained_failures(source):
+        config = transformers.AutoConfig.from_pretrained(
+            source, revision=revision, trust_remote_code=trust_remote_code
+        )
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(
+                config, trust_remote_code=trust_remote_code
+            )
+
+
 def _dense(
     model: Any,
     revision: str | None,
@@ -150,6 +176,8 @@ def _dense(
         source, revision = resolve(model, revision)
         where: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         transformers.logging.disable_progress_bar()
+        weights = sum(p.numel() for p in outline(source, **where).parameters()) * dtype.itemsize
+        check_room(source, weights, device)
         with explained_failures(source):
             hf, report = transformers.AutoModelForCausalLM.from_pretrained(
                 source, dtype=dtype, use_safetensors=True, output_loading_info=True, **where
@@ -183,7 +211,9 @@ def _dense(
     if loaded.is_fast and not _agrees(loaded):
         loaded = replace(loaded, _network=None)
     if not loaded.is_fast:
-        say(f"The fast path cannot run {name}; head patching will use TransformerLens, more slowly.")
+        say(
+            f"The fast path cannot run {name}; head patching will use TransformerLens, more slowly."
+        )
     return loaded
 
 

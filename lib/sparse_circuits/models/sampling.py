@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .attention import Layout, Projections, attend
+from .model import Model
 from .network import Network
 
 
@@ -36,3 +37,12 @@ def sample(
             running = network.unembed(states[-1][:, -1]).div_(temperature).softmax(-1).cumsum_(-1)
             ids[:, stop] = torch.searchsorted(running, draws[stop] * running[:, -1:])[:, 0]
     return ids, torch.cat(states, 1)
+
+
+def continuations(model: Model, prompt: str, count: int, tokens: int, seed: int = 0) -> list[str]:
+    """`count` samples of the next `tokens` tokens, at temperature 0.8."""
+    start = torch.tensor([model.encode(prompt)] * count, device=model.device)
+    given, rng = start.shape[1], torch.Generator().manual_seed(seed)
+    model.check_length(given + tokens)
+    ids, _ = sample(model.network, start, given + tokens, 0.8, rng)
+    return model.tokenizer.batch_decode(ids[:, given:])

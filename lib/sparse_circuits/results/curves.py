@@ -122,7 +122,9 @@ class Comparison(Generic[AnyCurve]):
     @property
     def interval(self) -> tuple[float, float]:
         """The ratio's 95% paired bootstrap interval over prompts."""
-        dense, sparse = (c._crossing(c._resampled, self.threshold, self.lasting) for c in self.curves)
+        dense, sparse = (
+            c._crossing(c._resampled, self.threshold, self.lasting) for c in self.curves
+        )
         low, high = interval_of(dense / sparse)
         return float(low), float(high)
 

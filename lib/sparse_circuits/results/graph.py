@@ -111,8 +111,15 @@ class Graph:
         candidates = np.flatnonzero(self._shown)
         scores = self.scores.flat[candidates]
         kept = np.zeros(self.scores.shape, bool)
-        kept.flat[candidates[np.argsort(-scores if signed else -abs(scores), kind="stable")[:n]]] = 1
+        kept.flat[
+            candidates[np.argsort(-scores if signed else -abs(scores), kind="stable")[:n]]
+        ] = 1
         return Circuit(self.model, self.wiring, self.scores, self.wiring.without_dead_ends(kept))
+
+    def by_head(self) -> np.ndarray:
+        """The summed scores of the circuit edges out of each head: [layer, head]."""
+        totals = np.where(self._shown, self.scores, 0).sum(1)
+        return np.stack([totals[self.wiring.head_sources(i)] for i in range(self.wiring.layers)])
 
     def to_frame(self) -> pd.DataFrame:
         """Source, destination and score, the largest absolute score first."""
@@ -123,7 +130,9 @@ class Graph:
             "score": self.scores[self._shown],
         }
         frame = pd.DataFrame(columns)
-        return frame.sort_values("score", key=abs, ascending=False, kind="stable", ignore_index=True)
+        return frame.sort_values(
+            "score", key=abs, ascending=False, kind="stable", ignore_index=True
+        )
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -138,7 +147,9 @@ class Circuit(Graph):
     @property
     def nodes(self) -> list[str]:
         used = {*self.kept.nonzero()[0], *self.wiring.owner[self.kept.any(0)]}
-        return [name for index, name in enumerate([*self.wiring.sources, "logits"]) if index in used]
+        return [
+            name for index, name in enumerate([*self.wiring.sources, "logits"]) if index in used
+        ]
 
     def to_json(self, path: PathLike) -> None:
         """Write MIB's form, which lists every circuit edge of the graph with its score."""
@@ -152,7 +163,9 @@ class Circuit(Graph):
             or {name: {"in_graph": name in used} for name in [*wiring.sources, "logits"]},
             "edges": {
                 name: {"score": score, "in_graph": is_kept}
-                for name, score, is_kept in zip(wiring.names(wiring.exists), scores, kept, strict=True)
+                for name, score, is_kept in zip(
+                    wiring.names(wiring.exists), scores, kept, strict=True
+                )
             },
         }
         write_json(path, record, indent=None)
@@ -191,9 +204,13 @@ def load_circuit(path: PathLike) -> Circuit:
         source, _, destination = name.partition("->")
         at = sources.get(source, -1), destinations.get(destination, -1)
         if -1 in at or not wiring.exists[at]:
-            raise InputError(f"{path}: a model of {wiring} has no circuit edge {name!r}. Fix its cfg.")
+            raise InputError(
+                f"{path}: a model of {wiring} has no circuit edge {name!r}. Fix its cfg."
+            )
         match edge:
-            case {"score": int(score) | float(score), "in_graph": bool(is_kept)} if abs(score) < math.inf:
+            case {"score": int(score) | float(score), "in_graph": bool(is_kept)} if (
+                abs(score) < math.inf
+            ):
                 scores[at], kept[at] = score, is_kept
             case _:
                 raise InputError(

@@ -1,10 +1,11 @@
 """The result of mediation: how each link's mass spreads over attention edges and heads."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
-from .curves import Curve
+from .curves import Comparison, Curve
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -34,6 +35,28 @@ class Mass:
     links: list[Link]
     dropped: int  # links with no mass
     bos_share: float  # the mean share of a link's mass on attention edges to the BOS token
+
+    def against(self, sparse: "Mass", threshold: float = 0.9) -> list[Comparison[Curve]]:
+        """This model's counts over `sparse`'s on the same prompts: attention edges, then heads."""
+        return [
+            Comparison("Edges", self.edges, sparse.edges, threshold),
+            Comparison("Heads", self.heads, sparse.heads, threshold),
+        ]
+
+    def summary(self, dense: "Mass", threshold: float = 0.9) -> dict[str, Any]:
+        row: dict[str, Any] = {
+            "model": self.model,
+            "links": len(self.links),
+            "dropped": self.dropped,
+        }
+        for result in dense.against(self, threshold) if self.links else ():
+            name, interval = result.title.lower(), [round(end, 2) for end in result.interval]
+            row |= {
+                name: result.counts[1],
+                f"{name}_ratio": result.ratio,
+                f"{name}_interval": interval,
+            }
+        return row
 
     def __repr__(self) -> str:
         count = f"{self.model}: {len(self.links)} links ({self.dropped} more had no mass)"

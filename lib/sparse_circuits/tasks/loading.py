@@ -96,7 +96,9 @@ def _read_rows(source: Any, where: str, columns: Mapping[str, str]) -> list[Row]
     for ours in columns:
         check_choice("key of columns=", ours, OURS)
     mapped = {column_key(theirs): OURS[ours] for ours, theirs in columns.items()}
-    taken = {name.replace("_ids", "s") for name in mapped.values()}  # words and ids replace each other
+    taken = {
+        name.replace("_ids", "s") for name in mapped.values()
+    }  # words and ids replace each other
     unused = {alias for alias, name in OURS.items() if name.replace("_ids", "s") in taken}
     names = OURS | {alias: f"unused_{alias}" for alias in unused} | mapped
 

@@ -20,7 +20,9 @@ def _word_pairs(relation: Any) -> list[tuple[str, str]]:
     where = relation if isinstance(relation, str | os.PathLike) else "The relation"
     if isinstance(relation, list | tuple | zip):
         relation = [
-            {"source": row[0], "target": row[1]} if isinstance(row, list | tuple) and len(row) == 2 else row
+            {"source": row[0], "target": row[1]}
+            if isinstance(row, list | tuple) and len(row) == 2
+            else row
             for row in relation
         ]
 
@@ -41,9 +43,15 @@ def relation_ids(model: Model, relation: Any, only_targets: bool = False) -> lis
         words = [(target, target) for _, target in words]
     lead = len(model.encode("a"))  # tokenised in context, since some tokenizers add a space
     encoded = [[model.encode(f"a {word}")[lead:] for word in pair] for pair in words]
-    pairs = [(source[0], target[0]) for source, target in encoded if len(source) == len(target) == 1]
+    pairs = [
+        (source[0], target[0]) for source, target in encoded if len(source) == len(target) == 1
+    ]
     if not pairs and not only_targets:
-        raise InputError(f"No pair of this relation is two single tokens for {model.name}. Add some.")
+        raise InputError(
+            f"No pair of this relation is two single tokens for {model.name}. Add some."
+        )
     if len(pairs) < len(words) and not (isinstance(relation, str) and relation in SHIPPED):
-        warn(f"Left out {len(words) - len(pairs)} of {len(words)} pairs with a word of several tokens.")
+        warn(
+            f"Left out {len(words) - len(pairs)} of {len(words)} pairs with a word of several tokens."
+        )
     return pairs

@@ -131,7 +131,9 @@ class RowReader:
         elif clean == corrupt:
             problem = "the clean and corrupt prompts are identical"
         if problem:
-            raise BadRow(f"{problem}\n  clean:   {self._show(clean)}\n  corrupt: {self._show(corrupt)}")
+            raise BadRow(
+                f"{problem}\n  clean:   {self._show(clean)}\n  corrupt: {self._show(corrupt)}"
+            )
 
         right, wrong = (tuple(dict.fromkeys(ids)) for ids in self._answers(texts[0], row))
         if both := sorted(set(right) & set(wrong)):

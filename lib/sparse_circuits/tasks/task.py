@@ -81,7 +81,9 @@ class Task:
         """The metric [pair, run], from normalised final states [pair, run, width]."""
         if not isinstance(self.metric, str) or self.metric == "prob-diff":
             logits = network.unembed(hidden).unbind()
-            return torch.stack([self.from_logits(*both) for both in zip(pairs, logits, strict=True)])
+            return torch.stack(
+                [self.from_logits(*both) for both in zip(pairs, logits, strict=True)]
+            )
         values = []
         for pair, states in zip(pairs, hidden.unbind(), strict=True):
             columns = torch.tensor(pair.answers + pair.wrong_answers, device=states.device)

@@ -77,6 +77,7 @@ def text_rows(model: Model, text: Any, context: int) -> Iterator[list[int]]:
 class Batches:
     def __init__(self, model: Model, recipe: Recipe, text: Any, folder: Path, stage: int) -> None:
         self.model, self.recipe, self.file = model, recipe, folder / POOL
+        self.stage = stage
         self.seed = (recipe.seed, stage)  # a later stage never repeats an earlier one's samples
         for skill in recipe.rehearse:
             check_choice("skill to rehearse", skill, rehearsal_skills())
@@ -177,7 +178,9 @@ class Batches:
             states = network.hidden(extra[0].to(device), Layout.packed(extra[1].to(device)))
             ends = network.unembed(states[(extra[2] > 0) & (extra[1].roll(-1, 1) == 0)])
             covered[ends.topk(min(LIKELY, len(covered))).indices.cpu()] = True
-            ids, positions, weights = map(torch.cat, zip((ids, positions, weights), extra, strict=True))
+            ids, positions, weights = map(
+                torch.cat, zip((ids, positions, weights), extra, strict=True)
+            )
             teacher = torch.cat([teacher, states])
         covered[ids] = True
 

@@ -22,6 +22,7 @@ class State:
     adapter: Adapter
     optimiser: torch.optim.Optimizer
     controller: Controller
+    earlier: pd.DataFrame | None  # the log of the stages before this one
     log: list[dict[str, float]] = field(default_factory=list)  # a row for each finished step
 
     def save(self, folder: Path) -> None:
@@ -29,8 +30,11 @@ class State:
         for name, parameter in self.adapter.named_parameters():
             for key, value in self.optimiser.state[parameter].items():
                 tensors[f"{key}/{name}"] = value
-        write_tensors(folder / CHECKPOINT, tensors, controller=asdict(self.controller), log=self.log)
-        write_text(folder / LOG, pd.DataFrame(self.log).to_csv(index=False, float_format="%.5g"))
+        write_tensors(
+            folder / CHECKPOINT, tensors, controller=asdict(self.controller), log=self.log
+        )
+        log = pd.concat([self.earlier, pd.DataFrame(self.log)])
+        write_text(folder / LOG, log.to_csv(index=False, float_format="%.5g"))
 
     def restore(self, folder: Path) -> None:
         tensors, header = read_tensors(folder / CHECKPOINT)

@@ -50,6 +50,7 @@ def train(
     objective: nn.Module = Objective(dense, state.adapter, recipe, recompute)
     if ranks.world()[1] > 1:
         objective = nn.parallel.DistributedDataParallel(objective)
+    mixed = has_fast_bf16(device) and dense.unembedding.dtype != torch.float64
     first = len(state.log)
     progress = bar(
         range(first, recipe.steps), "Training", initial=first, total=recipe.steps, smoothing=0
@@ -57,7 +58,7 @@ def train(
     for step in progress:
         started, multiplier = time.perf_counter(), state.controller.multiplier
         batch = batches[step]
-        with torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bf16(device)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
             loss, measured = objective(batch, multiplier, step)
         state.optimiser.zero_grad()
         loss.backward()
@@ -75,6 +76,7 @@ def train(
 
         state.log.append(
             {
+                "stage": batches.stage + 1,
                 "step": step + 1,
                 **reading._asdict(),
                 "target": state.controller.target(recipe, step),

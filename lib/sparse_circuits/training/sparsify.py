@@ -8,25 +8,28 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import torch
+import pandas as pd
 
 from .. import ranks
+from ..analysis.quality import measure
+from ..analysis.scoring import score_task
 from ..errors import InputError, check_count
 from ..files import PathLike, check_version, read_json, writable_folder, write_json
 from ..models import adapters
 from ..models.hardware import device_name, matmul_flops
 from ..models.loading import adapter_folder, load_model
 from ..models.model import Model
-from ..models.quality import measure
 from ..progress import duration, say
+from ..tasks.loading import load_task
 from .batches import POOL, Batches
-from .checkpoints import CHECKPOINT, State
+from .checkpoints import CHECKPOINT, LOG, State
 from .loop import make_optimiser, train
 from .objective import Controller
 from .recipe import Recipe, make_recipe
 
 RUN = "run.json"
 RUN_VERSION = 1
+VALIDATION_SEED = 1000
 
 
 def sparsify(
@@ -37,6 +40,7 @@ def sparsify(
     init: PathLike | None = None,
     text: Iterable[str] | PathLike | None = None,
     device: str | None = None,
+    dtype: str | None = None,
     checkpoint_every: int = 25,
     recompute: bool = False,
     **settings: Any,
@@ -61,7 +65,7 @@ def sparsify(
         raise InputError("There are more processes than rows in a batch. Raise batch.")
     folder = writable_folder(out)
 
-    dense = model if isinstance(model, Model) else load_model(model, device=device)
+    dense = model if isinstance(model, Model) else load_model(model, device=device, dtype=dtype)
     if dense.is_sparse:
         raise InputError(f"{dense.name} is already sparse. Give its dense model, and it as init.")
     dense.check_length(recipe.context)
@@ -82,14 +86,23 @@ def sparsify(
     with _claim(folder, json.loads(json.dumps(identity))):
         if not (folder / adapters.CARD).exists():
             controller = Controller(stages[-1]["log_multiplier"]) if stages else Controller()
-            state = State(adapter, make_optimiser(adapter, recipe), controller)
+            log = pd.read_csv(start / LOG) if start and (start / LOG).exists() else None
+            state = State(adapter, make_optimiser(adapter, recipe), controller, log)
             if (folder / CHECKPOINT).exists():
                 state.restore(folder)
             _announce(dense, recipe, len(state.log), sampled=text is None)
             train(dense.network, state, batches, folder, checkpoint_every, recompute)
             if ranks.is_first():
-                _finish(dense, state, batches, folder, stages)
-    return _reload(folder, dense)
+                _save(dense, state, batches, folder, stages)
+            ranks.barrier()
+        sparse = load_model(folder, base=dense)
+        if "quality" not in sparse.card:
+            sparse.card["quality"] = sparse.card["stages"][-1]["quality"] = _quality(dense, sparse)
+            if ranks.is_first():
+                write_json(folder / adapters.CARD, sparse.card)
+                for name in (POOL, CHECKPOINT):
+                    (folder / name).unlink(missing_ok=True)
+    return sparse
 
 
 @contextlib.contextmanager
@@ -146,14 +159,22 @@ def _announce(dense: Model, recipe: Recipe, done: int, sampled: bool) -> None:
         say(f"Resuming after step {done:,}.")
 
 
-def _reload(folder: Path, dense: Model) -> Model:
-    return load_model(folder, device=dense.device, dtype=dense.network.unembedding.dtype)
+def _quality(dense: Model, sparse: Model) -> dict[str, Any]:
+    """For the card: the evaluation text, and rehearsed tasks on prompts that no figure uses."""
+    before, after = (measure(model, context=min(64, dense.context)) for model in (dense, sparse))
+    accuracy = {
+        name: score_task(sparse, load_task(name, sparse, n=64, seed=VALIDATION_SEED)).accuracy
+        for name in sparse.card["rehearsed"]
+    }
+    say(
+        f"Density {after.density:.2%}; loss {after.loss:.3f}, against {before.loss:.3f} when dense."
+    )
+    return asdict(after) | {"dense_loss": before.loss, "accuracy": accuracy}
 
 
-def _finish(
+def _save(
     dense: Model, state: State, batches: Batches, folder: Path, stages: list[dict[str, Any]]
 ) -> None:
-    """Save the adapter, and put the quality of the reloaded model on its card."""
     recipe = batches.recipe
     if dense.source is None:  # a model that came from memory has no other home
         dense._hf.save_pretrained(folder / "base")
@@ -182,4 +203,3 @@ def _finish(
         "stages": stages,
     }
     adapters.save_adapter(folder, state.adapter, card)
-    (folder / POOL).unlink(missing_ok=True)

@@ -1,16 +1,15 @@
 """Untrained controls: what any mask does by itself, at a sparse model's density."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
 from ..errors import InputError, check_share
 from ..files import PathLike
+from ..models.gates import RandomGate, ThresholdGate
+from ..models.model import Model
 from ..texts import read_texts
-from .gates import RandomGate, ThresholdGate
-from .model import Model
 from .quality import measure
 
 
@@ -26,18 +25,15 @@ def with_threshold(dense: Model, threshold: float) -> Model:
     return replace(dense, name="Untrained threshold", _network=dense.network.with_gates(gates))
 
 
-def threshold_control(
-    dense: Model, density: float, texts: Iterable[str] | PathLike | None = None
-) -> Model:
-    """`with_threshold`, at the threshold that gives `density` on `texts` to within about 2%."""
+def threshold_control(dense: Model, density: float, cache: PathLike | None = None) -> Model:
+    """`with_threshold`, at the threshold that gives `density` on a part of the evaluation text."""
     _check(dense, density)
-    passages = list(read_texts(texts))
-    sample = passages[:: max(1, len(passages) // 16)]
+    sample = list(read_texts(None))[::12]
     low, high = -12.0, 16.0  # bounds on the threshold's logit
     for _ in range(14):
         middle = (low + high) / 2
         control = with_threshold(dense, 1 / (1 + math.exp(-middle)))
-        found = measure(control, sample).density
+        found = measure(control, sample, context=min(64, dense.context), cache=cache).density
         if abs(found / density - 1) < 0.02:
             break
         low, high = (middle, high) if found > density else (low, middle)

@@ -1,0 +1,42 @@
+PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13,$(shell $(name) -c 'print("$(name)")' 2>/dev/null)) python3)
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: run figures test test-slow lint lab bench notebooks setup lock
+
+run: $(READY)  ## the three figures on small settings, into runs/quick/
+	$(BIN)/sparse-circuits figures --preset quick
+
+figures: $(READY)  ## the published figures, into figures/
+	$(BIN)/sparse-circuits figures explained_effect cumulative_mass head_statistics circuits --preset full
+
+test: $(READY)
+	$(BIN)/pytest
+
+test-slow: $(READY)  ## thousand-prompt references, the browser and installed copies
+	$(BIN)/pytest -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lab: $(READY)  ## the interactive explorer
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks/explore.ipynb
+
+bench: $(READY)  ## timings, into benchmarks/results/; run it on an idle machine
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/scaling.py
+
+notebooks: $(READY)  ## refresh the outputs that are committed in notebooks/
+	$(BIN)/python tools/refresh_notebooks.py
+
+setup: $(READY)  ## only the environment, and the models that `make run` needs
+	$(BIN)/python -c "import sparse_circuits as sc; sc.load_model('sparse-gpt2')"
+
+$(READY): requirements.lock pyproject.toml
+	$(PYTHON) tools/install.py
+	touch $@
+
+lock:  ## rewrite requirements.lock; needs uv
+	$(PYTHON) tools/lock.py

@@ -1,0 +1,202 @@
+"""The `sparse-circuits` command. Each subcommand imports what it needs, so `--help` is instant."""
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from . import __version__
+from .errors import InputError, NotebookError
+
+
+def _figures(args: argparse.Namespace) -> None:
+    from .report.parameters import plan
+
+    planned = plan(args.names, args.preset, args.out, args.parameter)
+
+    from .files import writable_folder
+    from .report import costs, runner
+
+    if args.dry_run:
+        print(costs.describe(planned))
+        return
+    for parameters in planned.values():
+        writable_folder(parameters["out"])
+    costs.check_feasible(planned)
+    for name, parameters in planned.items():
+        runner.execute(name, parameters)
+
+
+def _sparsify(args: argparse.Namespace) -> None:
+    from .files import writable_folder
+    from .models.loading import load_model
+    from .progress import say
+    from .training.recipe import make_recipe
+    from .training.sparsify import sparsify
+    from .training.stages import read_stages, train_stages
+
+    flags = ("density", "loss_gap", "steps", "gate", "context", "rehearse", "seed")
+    settings: dict[str, Any] = {k: v for k in flags if (v := getattr(args, k)) is not None}
+    if args.full:
+        settings["rank"] = None
+    for key, text in args.set:
+        settings[key] = text
+        with contextlib.suppress(ValueError):
+            settings[key] = json.loads(text)
+    make_recipe(settings)
+    if args.recipe and settings:
+        raise InputError("--recipe sets everything. Copy its file and edit that, or leave it out.")
+    stages = read_stages(args.recipe) if args.recipe else None
+    folder = writable_folder(args.out)
+
+    dense = load_model(args.model, device=args.device, dtype=args.dtype)
+    options = {k: getattr(args, k) for k in ("init", "text", "recompute", "checkpoint_every")}
+    if stages:
+        folder = train_stages(dense, stages, folder, **options)
+    else:
+        sparsify(dense, folder, **options, **settings)
+    say(f"The sparse model is in {folder}.")
+
+
+def _task(args: argparse.Namespace, model: Any) -> Any:
+    from .tasks.loading import load_task
+
+    options = {"metric": args.metric, "columns": dict(args.column), "bos": not args.no_bos}
+    return load_task(args.task, model, args.n, args.seed, skip_invalid=args.skip_invalid, **options)
+
+
+def _check(args: argparse.Namespace) -> None:
+    from .analysis.scoring import score_task
+    from .models.loading import load_model
+    from .report.publishing import accept
+
+    model = load_model(args.model, device=args.device, dtype=args.dtype)
+    scores = score_task(model, _task(args, model))
+    print(f"pairs:          {len(scores.clean)}\naccuracy:       {scores.accuracy:.3f}")
+    print(f"clean metric:   {scores.clean.mean():.4f}\ncorrupt metric: {scores.corrupt.mean():.4f}")
+    accept(scores, args.force)
+
+
+def _compare(args: argparse.Namespace) -> None:
+    import pandas as pd
+
+    from . import ranks
+    from .errors import check_share
+    from .files import writable_folder
+    from .models.loading import load_pair
+    from .plots.curves import explained_effect_figure
+    from .report import publishing
+
+    check_share("--threshold", args.threshold)
+    out = writable_folder(args.out)
+    cache = args.cache or out / "cache"
+    models = load_pair(args.model_a, args.model_b, args.device, args.dtype)
+    options = {k: getattr(args, k) for k in ("threshold", "ranking", "ablation", "grid", "seed")}
+    result = publishing.checked_compare(
+        *models, _task(args, models[0]), args.force, cache=cache, **options
+    )
+    price = publishing.price(*models, cache)
+    figure = explained_effect_figure(
+        [result], publishing.explained_caption([result], [price["text"]])
+    )
+    headline = {"panels": {result.title: result.summary() | {"price": price}}}
+    parameters = {key: value for key, value in vars(args).items() if key != "run"}
+    sources = [publishing.provenance(model) for model in models]
+    publishing.publish(
+        "explained_effect", out, figure, result.to_frame(), headline, parameters, sources
+    )
+    if ranks.is_first():
+        table = pd.DataFrame([curve.summary(args.threshold) for curve in result.curves])
+        print(table.round(3).to_string(index=False), result, price["text"], sep="\n")
+        print(f"Wrote {out / 'explained_effect'}.*")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sparse-circuits",
+        description="Do transformers with very few attention edges have smaller circuits?",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    pair: dict[str, Any] = {"nargs": 2, "action": "append", "default": []}
+
+    def command(run: Any, about: str, *parents: argparse.ArgumentParser) -> Any:
+        sub = commands.add_parser(
+            run.__name__[1:], help=about, description=about, parents=parents, allow_abbrev=False
+        )
+        sub.set_defaults(run=run)
+        return sub.add_argument
+
+    loading = argparse.ArgumentParser(add_help=False)
+    loading.add_argument("--device", default="auto", help="auto, cpu, cuda or mps")
+    loading.add_argument("--dtype", default="float32", help="float32 or bfloat16")
+
+    reading = argparse.ArgumentParser(add_help=False)
+    add = reading.add_argument
+    add("-n", "--n", type=int, help="prompt pairs (default: 20 built in, or all of a file)")
+    add("--seed", type=int, default=0)
+    add("--metric", help="logit-diff, logit-margin or prob-diff")
+    add("--column", metavar=("OURS", "YOURS"), help="map a column name", **pair)
+    add("--no-bos", action="store_true", help="add no beginning-of-sequence token")
+    add("--skip-invalid", action="store_true", help="skip the rows that would be refused")
+    add("--force", action="store_true", help="go on even if a model cannot do the task")
+
+    add = command(_figures, "execute notebooks and keep their figures")
+    add("names", nargs="*", metavar="NAME", help="notebooks (default: the three figures)")
+    add("--preset", default="quick", help="quick, full or paper")
+    add("--out", metavar="DIR", help="output folder (default: the preset's)")
+    add("-p", "--parameter", metavar=("KEY", "VALUE"), help="set a notebook parameter", **pair)
+    add("--dry-run", action="store_true", help="only estimate arithmetic, memory and time")
+
+    add = command(_sparsify, "post-train a model; the same command resumes", loading)
+    add("model", metavar="MODEL")
+    add("--out", metavar="DIR", required=True)
+    add("--density", type=float, help="share of attention edges to leave open (default: 0.003)")
+    add("--loss-gap", type=float, help="aim for this many nats above dense instead")
+    add("--steps", type=int)
+    add("--init", metavar="ADAPTER", help="continue from this adapter")
+    add("--recipe", help="run the stages of a shipped recipe or a recipe file")
+    add("--gate", help="budget or paper")
+    add("--full", action="store_true", help="fine-tune in full, not with a LoRA")
+    add("--text", metavar="FILE", help="text or JSONL (default: sampled from the model)")
+    add("--context", type=int, help="tokens in a training row (default: 64)")
+    add("--rehearse", nargs="+", metavar="SKILL", help="mix in sentences that use these skills")
+    add("--seed", type=int)
+    add("--set", metavar=("KEY", "VALUE"), help="any other setting of the recipe", **pair)
+    add("--recompute", action="store_true", help="save memory by activation checkpointing")
+    add("--checkpoint-every", type=int, default=25, metavar="STEPS")
+
+    add = command(_compare, "draw the explained effect of two models", loading, reading)
+    add("model_a", metavar="MODEL_A")
+    add("model_b", metavar="MODEL_B")
+    add("--task", metavar="NAME_OR_FILE", required=True)
+    add("--out", metavar="DIR", default="runs/compare")
+    add("--cache", metavar="DIR", help="where results are saved as they come (default: OUT/cache)")
+    add("--threshold", type=float, default=0.9)
+    add("--ranking", default="per-prompt", help="per-prompt, signed, iterative, random or gradient")
+    add("--ablation", default="corrupt", help="corrupt, mean or zero")
+    add("--grid", type=int, help="evaluate about this many k, then refine the crossing")
+
+    add = command(_check, "read a task and score a model on it", loading, reading)
+    add("task", metavar="NAME_OR_FILE")
+    add("--model", default="gpt2")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+
+    from .progress import show_warnings_plainly
+
+    show_warnings_plainly()
+    try:
+        args.run(args)
+    except (InputError, NotebookError) as error:
+        print(f"sparse-circuits: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("\nsparse-circuits: stopped. The same command resumes.", file=sys.stderr)
+        return 130
+    return 0

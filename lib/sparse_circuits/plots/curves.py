@@ -1,0 +1,114 @@
+"""Rising curves: the explained-effect figure, the cumulative-mass figure, and faithfulness."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
+
+from ..results.curves import Comparison, Curve
+from ..results.graph import FaithfulnessCurve
+from ..results.heads import EffectCurve
+from ..results.mass import Mass
+from .style import BLUE, GREEN, GREY, ORANGE, PINK, TAN, captioned, log_x, panels, plain, styled
+
+# The sparse curve is the lighter one and carries dots, so the two differ without colour.
+DOTTED: dict[str, Any] = {"marker": "o", "markersize": 5.5, "markevery": 0.09}
+
+
+def draw_curve(
+    curve: Curve, ax: Axes, colour: str = BLUE, label: str | None = None, **line: Any
+) -> None:
+    is_log = curve.unit.endswith("edges")
+    shown = curve.x > 0 if is_log else np.full(len(curve.x), True)
+    label = plain(label or curve.model)
+    sns.lineplot(x=curve.x[shown], y=curve.mean[shown], ax=ax, color=colour, label=label, **line)
+    ax.fill_between(curve.x[shown], *curve.band[:, shown], color=colour, alpha=0.2, linewidth=0)
+    if is_log:
+        log_x(ax)
+    if isinstance(curve, EffectCurve):
+        ax.set(xlabel="Number of Heads Kept", ylabel="Explained Effect")
+    elif isinstance(curve, FaithfulnessCurve):
+        ax.set(xlabel="Circuit Edges Kept (log scale)", ylabel="Faithfulness")
+    else:
+        ax.set(xlabel="Sorted Index" + " (log scale)" * is_log, ylabel="Mean Cumulative Mass")
+    ax.set_yticks(np.linspace(0, 1, 6))
+    ax.margins(x=0.01)
+    ax.legend(loc="lower right", frameon=False)
+    sns.despine(ax=ax)
+
+
+def _join(result: Comparison[Any], ax: Axes) -> None:
+    """The dashed segment between the curves, labelled with the ratio and the two counts."""
+    dense, sparse = result.counts
+    level, halo = result.threshold, [withStroke(linewidth=3, foreground="white")]
+    ax.plot([sparse, dense], [level, level], "k--", marker="|", markersize=9, linewidth=1.4)
+    on_right = (ax.transData + ax.transAxes.inverted()).transform((max(dense, sparse), level))[0]
+    side = 1 if on_right < 0.62 else -1
+    anchor = max(dense, sparse) if side > 0 else min(dense, sparse)
+    labels = [
+        (f"{result.ratio:.1f}x", -14, 15, "bold"),
+        (f"{dense:,} / {sparse:,}", -27, 10, "normal"),
+    ]
+    for text, drop, size, weight in labels:
+        ax.annotate(
+            text,
+            (anchor, level),
+            (5 * side, drop),
+            textcoords="offset points",
+            ha="left" if side > 0 else "right",
+            size=size,
+            weight=weight,
+            path_effects=halo,
+        )
+
+
+def draw_comparison(
+    result: Comparison[Any],
+    ax: Axes,
+    colours: tuple[str, str] = (BLUE, TAN),
+    labels: tuple[str | None, str | None] = (None, None),
+) -> None:
+    draw_curve(result.dense, ax, colours[0], labels[0], linewidth=2)
+    draw_curve(result.sparse, ax, colours[1], labels[1], linewidth=2, **DOTTED)
+    ax.set_title(plain(result.title))
+    ax.autoscale_view()
+    _join(result, ax)
+
+
+def draw_mass(mass: Mass, ax: Axes) -> None:
+    draw_curve(mass.edges, ax)
+
+
+@styled
+def explained_effect_figure(results: Sequence[Comparison[Any]], caption: str = "") -> Figure:
+    """A panel for each task. A second pair of models takes green and pink."""
+    axes = panels(len(results), 4.6 if len(results) < 3 else 3.5, 3.7)
+    for result, ax in zip(results, axes, strict=True):
+        is_first_pair = result.dense.model == results[0].dense.model
+        draw_comparison(result, ax, (BLUE, TAN) if is_first_pair else (GREEN, PINK))
+        if ax is not axes[0]:
+            ax.set_ylabel("")
+    return captioned(axes[0], caption)
+
+
+@styled
+def cumulative_mass_figure(
+    results: Sequence[Comparison[Curve]], control: Mass | None = None, caption: str = ""
+) -> Figure:
+    """`results` are for attention edges, then for heads."""
+    axes = panels(2, 4.6, 3.7, sharey=True)
+    for result, ax, name in zip(results, axes, ("edges", "heads"), strict=True):
+        if control and control.links:
+            curve = getattr(control, name)
+            ax.plot(curve.x, curve.mean, color=GREY, linewidth=1, label=plain(control.model))
+        labels = f"Non Sparse ({result.dense.model})", f"Sparse ({result.sparse.model})"
+        draw_comparison(result, ax, (BLUE, ORANGE), labels)
+        ax.set_title("")
+        ax.set_title(result.title, loc="left", weight="bold")
+        ax.grid(alpha=0.25)
+    axes[0].legend().remove()
+    return captioned(axes[0], caption)

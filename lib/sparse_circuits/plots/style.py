@@ -1,0 +1,75 @@
+"""What every drawing shares."""
+
+import dataclasses
+import functools
+import textwrap
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import matplotlib
+import matplotlib.pyplot as plt
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import StrMethodFormatter
+
+Arguments = ParamSpec("Arguments")
+
+BLUE, TAN, GREEN, PINK = "#1f5fa8", "#d2a05a", "#2a7a4b", "#e58ab4"
+ORANGE, GREY = "#ee8a22", "#8a8a8a"
+
+
+def plain(text: object) -> str:
+    """Keep text from being read as mathematics, and show its line breaks."""
+    return str(text).replace("\n", "\\n").replace("$", r"\$")
+
+
+def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
+    """Draw in the project's style, and leave the caller's settings alone."""
+
+    @functools.wraps(draw)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Figure:
+        plt.get_backend()  # a notebook's backend must start outside the temporary settings
+        with sns.axes_style("ticks"), sns.plotting_context("notebook"):
+            return draw(*args, **kwargs)
+
+    return wrapper
+
+
+def panels(count: int, width: float, height: float, **options: Any) -> list[Axes]:
+    """A row of `count` panels, each `width` inches wide."""
+    figure, axes = plt.subplots(
+        1, count, figsize=(count * width, height), layout="constrained", squeeze=False, **options
+    )
+    if "inline" in matplotlib.get_backend():
+        plt.close(figure)  # or a notebook would show it twice
+    return list(axes[0])
+
+
+def figure_of(ax: Axes) -> Figure:
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    return figure
+
+
+def log_x(ax: Axes) -> None:
+    ax.set_xscale("log")
+    ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+
+
+def captioned(ax: Axes, caption: str) -> Figure:
+    """The figure of `ax`, grown downwards to hold `caption`."""
+    figure = figure_of(ax)
+    if caption:
+        width, height = figure.get_size_inches()
+        size = max(9.0, 0.85 * width)  # the same once scaled to a page's width
+        lines = textwrap.wrap(plain(caption), int(width * 128 / size))
+        figure.set_size_inches(width, height + len(lines) * size / 58)
+        figure.supxlabel("\n".join(lines), x=0.01, ha="left", size=size, color="0.25")
+    return figure
+
+
+def draw_numbers(result: Any, ax: Axes) -> None:
+    rows = [[name, f"{value:.4g}"] for name, value in dataclasses.asdict(result).items()]
+    ax.table(rows, loc="center", cellLoc="left", edges="horizontal").scale(1, 1.5)
+    ax.set_axis_off()

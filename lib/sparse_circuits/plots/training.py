@@ -1,0 +1,44 @@
+"""Drawings of training: a run's log, and what sparsity costs."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.ticker import StrMethodFormatter
+
+from .style import figure_of, log_x, panels, plain, styled
+
+LOGGED = {"density": "Density", "loss_gap": "Loss above dense (nats)", "multiplier": "Multiplier"}
+
+
+@styled
+def log_figure(logs: Mapping[str, pd.DataFrame]) -> Figure:
+    """Training logs by name. Long ones are shown as running means."""
+    axes = panels(len(LOGGED), 3.8, 3.1)
+    for (column, label), ax in zip(LOGGED.items(), axes, strict=True):
+        for (name, log), line in zip(logs.items(), ["-", "--", ":"] * len(logs), strict=False):
+            smooth = log[column].rolling(1 + len(log) // 60, center=True, min_periods=1).mean()
+            ax.plot(range(1, len(log) + 1), smooth, line, label=plain(name))
+        ax.set(xlabel="step", ylabel=label, yscale="linear" if column == "loss_gap" else "log")
+        sns.despine(ax=ax)
+    axes[0].legend(frameon=False)
+    return figure_of(axes[0])
+
+
+@styled
+def against_density_figure(frame: pd.DataFrame, columns: Mapping[str, str]) -> Figure:
+    """A panel for each of `columns`, with its label, and a line for each `method` of `frame`."""
+    axes = panels(len(columns), 5.2, 3.6)
+    for (column, label), ax in zip(columns.items(), axes, strict=True):
+        options = {"hue": "method", "style": "method", "markers": True, "legend": ax is axes[0]}
+        sns.lineplot(frame, x="density", y=column, ax=ax, markersize=8, **options)
+        if f"{column}_low" in frame:
+            ax.vlines(frame["density"], frame[f"{column}_low"], frame[f"{column}_high"], alpha=0.5)
+        log_x(ax)
+        ax.xaxis.set_major_formatter(StrMethodFormatter("{x:.1%}"))
+        if frame["density"].max() < 10 * frame["density"].min():
+            ax.xaxis.set_minor_formatter(StrMethodFormatter("{x:.1%}"))
+        ax.set(xlabel="Density (log scale)", ylabel=label)
+        sns.despine(ax=ax)
+    return figure_of(axes[0])

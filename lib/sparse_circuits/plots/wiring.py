@@ -1,0 +1,100 @@
+"""Drawings of wiring: one link's attention edges, and a circuit."""
+
+from collections import defaultdict
+
+import numpy as np
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from ..results.graph import Circuit, Graph
+from ..results.mass import Link
+from .style import BLUE, GREEN, GREY, ORANGE, plain
+
+DRAWN = 80  # circuit edges; more cannot be read
+INPUTS = {"q": (BLUE, "-"), "k": (GREEN, "--"), "v": (ORANGE, "-."), "": (GREY, "-")}
+
+
+def draw_link(link: Link, ax: Axes, threshold: float = 0.9) -> None:
+    """Each attention edge runs from its key, below its layer, to its query, above it."""
+    edges = link.edges[link.edges["mass"].cumsum().shift(fill_value=0) < threshold]
+    for rank, edge in enumerate(edges.to_dict("records")):
+        x, y = (edge["key"], edge["query"]), (edge["layer"] - 0.5, edge["layer"] + 0.5)
+        strength = np.sqrt(edge["mass"])
+        colour, line = (BLUE, "-") if edge["share"] > 0 else (ORANGE, "--")
+        ax.plot(
+            x, y, line, color=colour, linewidth=0.4 + 6 * strength, alpha=min(1, 0.2 + 2 * strength)
+        )
+        if rank < 3:
+            ax.text(np.mean(x), edge["layer"] + 0.15, f"{edge['layer']}.{edge['head']}", size=9)
+    for name, (layer, position, _), marker in (
+        ("source", link.source, "o"),
+        ("target", link.target, "*"),
+    ):
+        ax.plot(position, layer + 0.5, marker, color="black", markersize=11, label=f"{name} neuron")
+    ax.plot([], [], "-", color=BLUE, label="positive share")
+    ax.plot([], [], "--", color=ORANGE, label="negative share")
+    ax.set_xticks(range(len(link.tokens)), map(plain, link.tokens), rotation=60, ha="right", size=9)
+    title = (
+        f"{link.model}: {len(edges):,} attention edges carry {edges['mass'].sum():.0%} of this link"
+    )
+    ax.set(ylabel="layer", title=plain(title))
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=9)
+    ax.grid(axis="x", alpha=0.25)
+    sns.despine(ax=ax)
+
+
+def draw_scores(graph: Graph, ax: Axes) -> None:
+    top = graph.to_frame().head(20)
+    ax.barh(top["source"] + " → " + top["destination"], top["score"], color=BLUE)
+    ax.invert_yaxis()
+    ax.set(xlabel="score", title=plain(f"{graph.model}: the strongest circuit edges"))
+
+
+def _height(node: str, layers: int) -> float:
+    if node in ("input", "logits"):
+        return -1 if node == "input" else layers + 0.25
+    return int(node[1:].partition(".")[0]) + 0.5 * node.startswith("m")
+
+
+def draw_circuit(circuit: Circuit, ax: Axes) -> None:
+    """Layers rise from the input to the logits, with MLPs on the left and heads by their number."""
+    edges, wiring = circuit.to_frame().head(DRAWN), circuit.wiring
+    parts = [name.rstrip(">").partition("<") for name in edges["destination"]]
+    rows: dict[float, set[str]] = defaultdict(set)
+    for node in [*edges["source"], *(node for node, _, _ in parts)]:
+        rows[_height(node, wiring.layers)].add(node)
+    places = {
+        node: (
+            int(node.partition(".h")[2] or (-2 if node[0] == "m" else wiring.heads // 2)),
+            height,
+        )
+        for height, nodes in rows.items()
+        for node in nodes
+    }
+    strengths = (edges["score"].abs() / (edges["score"].abs().max() or 1)) ** 0.5
+    for source, (node, _, letter), strength in zip(edges["source"], parts, strengths, strict=True):
+        colour, line = INPUTS[letter]
+        arrow = {
+            "arrowstyle": "-",
+            "connectionstyle": f"arc3,rad={0.05 * (1 + 'qkv'.find(letter)) if letter else -0.12}",
+            "color": colour,
+            "linestyle": line,
+            "linewidth": 0.4 + 3.5 * strength,
+            "alpha": 0.75,
+        }
+        ax.annotate("", places[node], places[source], arrowprops=arrow, zorder=1)
+    box = {"boxstyle": "round,pad=0.25", "facecolor": "white", "edgecolor": "0.3"}
+    for node, place in sorted(places.items()):
+        label = node[1:].replace(".h", ".") if node[0] == "a" else node
+        ax.text(*place, label, ha="center", va="center", size=9, bbox=box, zorder=2)
+    lines = [
+        Line2D(
+            [], [], color=colour, linestyle=line, label=f"into {letter or 'an MLP or the logits'}"
+        )
+        for letter, (colour, line) in INPUTS.items()
+    ]
+    ax.legend(handles=lines, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=4, frameon=False)
+    title = f"{circuit.model}: the strongest {len(edges)} of {len(circuit):,} circuit edges"
+    ax.set(xlim=(-3.5, wiring.heads), ylim=(-1.6, wiring.layers + 0.8), title=plain(title))
+    ax.set_axis_off()

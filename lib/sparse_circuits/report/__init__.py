@@ -1,0 +1,1 @@
+"""From results to finished figures: what notebooks call, and what runs the notebooks."""

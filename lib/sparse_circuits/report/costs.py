@@ -1,0 +1,129 @@
+"""What a preset will need, from model configurations alone. No weights are downloaded."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..errors import InputError
+from ..files import DATA, read_json
+from ..models.hardware import check_room, device_name, matmul_flops, pick_device, pick_dtype
+from ..models.loading import adapter_folder, base_of, outline, resolve
+from ..models.model import linear_flops
+from ..progress import duration
+from ..training.recipe import make_recipe
+from ..training.sparsify import training_flops
+from ..training.stages import read_stages
+
+EFFICIENCY = 0.7  # the assumed share of the device's matrix-multiply rate
+WORKSPACE = 2**30  # bytes for activations, beyond the weights
+CHANGED_TOKENS = {"greater-than": 6, "ioi": 15, "agreement": 6, "induction": 10}  # otherwise 42
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: int
+    blocks: int  # FLOP for one token
+    unembedding: int  # FLOP for one token
+    layers: int
+    heads: int  # in each layer
+    vocab: int
+    d_head: int
+
+    @classmethod
+    def of(cls, model: str) -> "Size":
+        adapter = adapter_folder(model)
+        hf = outline(*(resolve(*base_of(adapter)) if adapter else resolve(model)))
+        config, (vocab, width) = (
+            hf.config.get_text_config(),
+            hf.get_output_embeddings().weight.shape,
+        )
+        layers, heads = config.num_hidden_layers, config.num_attention_heads
+        parameters = sum(p.numel() for p in hf.parameters())
+        return cls(
+            parameters, linear_flops(hf), 2 * vocab * width, layers, heads, vocab, width // heads
+        )
+
+
+def _jobs(name: str, p: Mapping[str, Any]) -> Iterator[tuple[str, list[Size], float]]:
+    """Each job's label, the models that it holds at once, and its arithmetic."""
+    if name == "head_statistics":
+        for model in [*p["models"], *filter(None, [p["sparse"]])]:
+            size = Size.of(model)
+            heads = size.layers * min(p["heads_per_layer"] or size.heads, size.heads)
+            yield model, [size], heads * 2 * size.vocab**2 * size.d_head
+        return
+    for prefix in ("", "second_"):
+        if not p.get(f"{prefix}dense"):
+            continue
+        dense, prompts = p[f"{prefix}dense"], p[f"{prefix}n_prompts"]
+        pair = [Size.of(dense), Size.of(p[f"{prefix}sparse"] or dense)]
+        size, heads = pair[0], pair[0].layers * pair[0].heads
+        flops = 100 * 64 * (size.blocks + size.unembedding)  # measuring loss and density
+        if name == "explained_effect":
+            ranking = 8 if p["ranking"] == "gradient" else heads / 2
+            curve = p["grid"] + 20 if p["grid"] else heads / 2
+            tokens = sum(CHANGED_TOKENS.get(task, 42) for task in p[f"{prefix}tasks"])
+            flops += round(prompts * tokens * (ranking + curve) * size.blocks)
+        else:  # a rough bound: a hundred passes over each prompt
+            flops += prompts * 20 * 100 * size.blocks
+        yield dense, pair, 2 * flops
+
+
+def training_advice(dense: str, device: str) -> str:
+    """The command that makes a sparse `dense`, and its estimated cost."""
+    size, source = Size.of(dense), resolve(dense)[0]
+    shipped = [p.stem for p in (DATA / "recipes").glob("*.json") if read_json(p)["model"] == source]
+    recipes = [make_recipe(s) for s in (read_stages(shipped[0])["stages"] if shipped else [{}])]
+    flops = sum(training_flops(size.blocks, size.unembedding, r, sampled=True) for r in recipes)
+    chosen, out = pick_device(device), f"runs/sparse-{Path(dense).name}"
+    options = f" --recipe {shipped[0]} --dtype bfloat16 --recompute" if shipped else ""
+    return (
+        f"There is no sparse {dense} yet. Train one with\n"
+        f"  sparse-circuits sparsify {dense} --out {out}{options}\n"
+        f"(an estimated {flops:.1e} FLOP, or {duration(flops / EFFICIENCY / matmul_flops(chosen))} in "
+        f"float32 on {device_name(chosen)}), then give its folder with -p second_sparse FOLDER."
+    )
+
+
+def lacks_sparse(parameters: Mapping[str, Any]) -> bool:
+    return bool(parameters.get("second_dense") and not parameters["second_sparse"])
+
+
+def estimate(planned: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
+    rows = []
+    for name, parameters in planned.items():
+        device, dtype = pick_device(parameters["device"]), pick_dtype(parameters.get("dtype"))
+        for model, sizes, flops in _jobs(name, parameters):
+            memory = sum(size.parameters for size in sizes) * dtype.itemsize + WORKSPACE
+            seconds = flops / EFFICIENCY / matmul_flops(device)
+            rows.append((name, model, device, flops, memory, seconds))
+    return pd.DataFrame(rows, columns=["figure", "model", "device", "flops", "bytes", "seconds"])
+
+
+def describe(planned: Mapping[str, Mapping[str, Any]]) -> str:
+    table = estimate(planned)
+    shown = table[["figure", "model"]].assign(
+        FLOP=table["flops"].map("{:.1e}".format),
+        memory=(table["bytes"] / 2**30).map("{:.1f} GiB".format),
+        time=table["seconds"].map(duration),
+    )
+    total = (
+        f"In all, about {duration(table['seconds'].sum())} on {device_name(table['device'][0])}. "
+        f"These are estimates, at {EFFICIENCY:.0%} of its measured float32 matrix-multiply rate."
+    )
+    advice = [
+        training_advice(p["second_dense"], p["device"]) for p in planned.values() if lacks_sparse(p)
+    ]
+    return "\n".join([shown.to_string(index=False), total, *advice])
+
+
+def check_feasible(planned: Mapping[str, Mapping[str, Any]]) -> None:
+    """Refuse a plan with a missing model, or one that cannot fit, before anything starts."""
+    for parameters in planned.values():
+        if lacks_sparse(parameters):
+            raise InputError(training_advice(parameters["second_dense"], parameters["device"]))
+    for job in estimate(planned).to_dict("records"):
+        check_room(f"{job['figure']} on {job['model']}", job["bytes"], job["device"])

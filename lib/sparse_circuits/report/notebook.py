@@ -1,0 +1,36 @@
+"""The few things that every notebook needs beyond the analyses."""
+
+import html
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from IPython.display import display
+
+from ..files import NOTEBOOKS, writable_folder
+from ..progress import show_warnings_plainly
+from .parameters import check_value, declared
+
+
+def start(name: str, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the parameters of the notebook `name` among its `variables`, and return them."""
+    show_warnings_plainly()
+    warnings.filterwarnings("ignore", "Glyph .* missing from")
+    pd.set_option("display.html.use_mathjax", False, "display.precision", 3)
+    pd.set_option("display.max_colwidth", 160)
+    kinds = declared(NOTEBOOKS / f"{name}.ipynb")
+    parameters = {key: check_value(key, kind, variables[key]) for key, (kind, _) in kinds.items()}
+    writable_folder(parameters["out"])
+    return parameters
+
+
+def as_html(text: object) -> str:
+    """A paragraph in which `text` stays text."""
+    return f'<p class="mathjax_ignore tex2jax_ignore">{html.escape(str(text))}</p>'
+
+
+def tell(*sentences: object) -> None:
+    """Show prose that was computed from results."""
+    text = " ".join(map(str, sentences))
+    display({"text/html": as_html(text), "text/plain": text}, raw=True)

@@ -1,0 +1,49 @@
+"""Recipes of several stages, each continuing from the adapter before it."""
+
+from pathlib import Path
+from typing import Any
+
+from .. import ranks
+from ..errors import InputError, check_choice
+from ..files import DATA, PathLike, check_version, read_json, write_json
+from ..models.adapters import CARD
+from ..models.model import Model
+from .recipe import make_recipe
+from .sparsify import sparsify
+
+VERSION = 1
+
+
+def read_stages(recipe: str) -> dict[str, Any]:
+    """A shipped recipe, or a file like them, with its shared settings put into every stage."""
+    path = Path(recipe)
+    if not path.suffix:
+        check_choice(
+            "recipe (or file)", recipe, [p.stem for p in (DATA / "recipes").glob("*.json")]
+        )
+        path = DATA / "recipes" / f"{recipe}.json"
+    record = read_json(path)
+    check_version(record, VERSION, path)
+    match record:
+        case {"shared": dict(shared), "stages": [_, *_] as stages} if all(
+            isinstance(stage, dict) for stage in stages
+        ):
+            record["stages"] = [shared | stage for stage in stages]
+        case _:
+            raise InputError(f"{path} needs 'shared' settings, and a list of 'stages' of settings.")
+    for stage in record["stages"]:
+        make_recipe(stage)
+    return record
+
+
+def train_stages(
+    dense: Model, record: dict[str, Any], out: PathLike, init: PathLike | None, **options: Any
+) -> Path:
+    """Train into `out/stage-1`, `out/stage-2` and so on. Returns the last stage's folder."""
+    for number, settings in enumerate(record["stages"], 1):
+        folder = Path(out) / f"stage-{number}"
+        card = sparsify(dense, folder, init=init, **options, **settings).card
+        init = folder
+    if "runs_tried" in record and ranks.is_first():
+        write_json(folder / CARD, card | {"runs_tried": record["runs_tried"]})
+    return folder

@@ -1,0 +1,71 @@
+"""The result cache: it resumes, and is never stale."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import sparse_circuits as sc
+import tiny
+from sparse_circuits.analysis import chunks, patching
+from sparse_circuits.analysis.controls import with_threshold
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """The pairs that were really run."""
+    pairs, record = [], patching.record
+    monkeypatch.setattr(patching, "record", lambda n, t, p: (pairs.extend(p), record(n, t, p))[1])
+    return pairs
+
+
+def test_only_new_prompts_are_run(tmp_path, recorded):
+    model = tiny.load()
+    task = tiny.task(model)
+    sc.explained_effect(model, task[:2], cache=tmp_path)
+    recorded.clear()
+    resumed = sc.explained_effect(model, task, threshold=0.5, cache=tmp_path)
+    assert set(recorded) == {task.pairs[2]}
+    np.testing.assert_allclose(resumed.values, sc.explained_effect(model, task).values, atol=1e-9)
+
+
+def test_whatever_changes_a_result_changes_its_key(tmp_path):
+    base = tiny.load()
+    models = [base, tiny.load("llama"), tiny.gated(base), tiny.gated(base, seed=1)]
+    models += [with_threshold(base, 0.1), with_threshold(base, 0.2)]
+    cases = [(model, tiny.task(base), {}) for model in models]
+    for options in (
+        {"metric": "prob-diff"},
+        {"bos": False},
+        {"metric": lambda x, _: x[1]},
+        {"metric": lambda x, _: x[2]},
+    ):
+        cases.append((base, tiny.task(base, **options), {}))
+    for options in ({"ablation": "zero"}, {"ablation": "mean"}, {"ranking": "signed"}, {"grid": 4}):
+        cases.append((base, tiny.task(base), options))
+    cases.append((base, tiny.task(base)[:2], {"ablation": "mean"}))
+    for model, task, options in cases:
+        cached, fresh = (
+            sc.explained_effect(model, task, cache=c, **options) for c in (tmp_path, None)
+        )
+        np.testing.assert_allclose(cached.values, fresh.values, atol=1e-9)
+
+
+def test_new_code_or_a_damaged_entry_is_computed_again(tmp_path, recorded, monkeypatch):
+    model = tiny.load()
+    sc.patch_heads(model, tiny.task(model), cache=tmp_path)
+    next(tmp_path.iterdir()).write_bytes(b"cut")
+    sc.patch_heads(model, tiny.task(model), cache=tmp_path)
+    assert len(recorded) == 4
+    monkeypatch.setattr(chunks, "code_version", lambda: "edited")
+    sc.patch_heads(model, tiny.task(model), cache=tmp_path)
+    assert len(recorded) == 7
+
+
+def test_two_runs_can_share_a_cache(tmp_path):
+    model = tiny.load()
+    task = tiny.task(model)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: sc.patch_heads(model, task, cache=tmp_path), range(2))
+    np.testing.assert_allclose(first.values, second.values, atol=1e-9)
+    assert len(list(tmp_path.iterdir())) == len(task)

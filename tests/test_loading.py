@@ -1,0 +1,147 @@
+"""Loading models and adapters, and every way that it is refused."""
+
+import json
+import shutil
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import errors as hub
+
+import sparse_circuits as sc
+import tiny
+from sparse_circuits.models import hardware
+
+
+@pytest.fixture
+def adapter(folders, tmp_path):
+    return Path(shutil.copytree(folders[1], tmp_path / "adapter"))
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_an_adapter_on_the_wrong_base_is_refused(adapter):
+    with pytest.raises(sc.InputError, match="trained on other weights"):
+        sc.load_model(adapter, base=tiny.hf_model("gpt2", seed=1), tokenizer=tiny.tokenizer())
+
+
+def test_an_adapter_leaves_a_loaded_base_dense(folders):
+    dense, ids = sc.load_model(folders[0]), [[0, 5, 6, 7]]
+    before = dense.logits(ids)
+    assert torch.equal(
+        sc.load_model(folders[1], base=dense).logits(ids), sc.load_model(folders[1]).logits(ids)
+    )
+    assert torch.equal(dense.logits(ids), before)
+
+
+@pytest.mark.parametrize("name", ["card.json", "weights.safetensors"])
+def test_a_cut_off_file_is_refused(adapter, name):
+    (adapter / name).write_bytes((adapter / name).read_bytes()[:-40])
+    with pytest.raises(sc.InputError, match="cut off"):
+        sc.load_model(adapter)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 2}, "Upgrade"),
+        ({"version": None}, "no valid version"),
+        ({"base": {}}, "lacks a field"),
+        ({"rank": 3}, "does not fit"),
+        ({"sha256": "0"}, "damaged"),
+    ],
+)
+def test_a_wrong_card_is_refused(adapter, changes, message):
+    edit(adapter / "card.json", **changes)
+    with pytest.raises(sc.InputError, match=message):
+        sc.load_model(adapter)
+
+
+def test_other_libraries_cannot_load_an_adapter_without_its_gates(adapter):
+    assert not (adapter / "adapter_config.json").exists()  # the file that peft looks for
+    with pytest.raises((OSError, ValueError)):
+        transformers.AutoModelForCausalLM.from_pretrained(adapter)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (hub.RepositoryNotFoundError, "no such model"),
+        (hub.GatedRepoError, "gated"),
+        (hub.LocalEntryNotFoundError, "cannot be reached"),
+    ],
+)
+def test_hub_failures_are_explained(monkeypatch, kind, message):
+    def fail(*_, **__):
+        response = types.SimpleNamespace(headers={}, request=None)
+        cause = (
+            kind("no", response=response) if issubclass(kind, hub.HfHubHTTPError) else kind("no")
+        )
+        raise OSError("a long message") from cause
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", fail)
+    with pytest.raises(sc.InputError, match=message):
+        sc.load_model("someone/something")
+
+
+def test_remote_code_does_not_run_unasked(tmp_path):
+    (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(sc.InputError, match="would run code"):
+        sc.load_model(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_pickled_weights_are_never_read(tmp_path):
+    tiny.save("gpt2", tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(sc.InputError, match="pickled"):
+        sc.load_model(tmp_path)
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
+    tiny.hf_model("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(sc.InputError, match="tokenizer"):
+        sc.load_model(tmp_path)
+
+
+def test_a_model_that_cannot_fit_is_refused_from_its_configuration(tmp_path, monkeypatch):
+    transformers.OlmoConfig().save_pretrained(tmp_path)  # 7B, with no weights to read
+    monkeypatch.setattr(hardware, "free_bytes", lambda device: 16 * 2**30)
+    with pytest.raises(sc.InputError, match=r"needs 25.7 GiB, and 16.0 GiB is free"):
+        sc.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("./no/such/folder", {}, "not a folder with a model"),
+        (3, {}, "Cannot load a int"),
+        ("gpt2", {"device": "quantum"}, "not available"),
+        ("gpt2", {"dtype": "float16"}, "Unknown dtype"),
+    ],
+)
+def test_bad_arguments_are_refused(model, options, message):
+    with pytest.raises(sc.InputError, match=message):
+        sc.load_model(model, **options)
+
+
+def test_a_cpu_build_beside_a_gpu_is_flagged(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    with pytest.warns(UserWarning, match="CPU build"):
+        assert hardware.pick_device(None).type == "cpu"
+
+
+def test_use_far_beyond_the_trained_length_is_flagged(adapter):
+    card = json.loads((adapter / "card.json").read_text())
+    card["stages"][0]["recipe"]["context"] = 16
+    edit(adapter / "card.json", **card)
+    with pytest.warns(UserWarning, match="trained on 16 tokens"):
+        sc.load_model(adapter).logits([[1] * 33])

@@ -1,0 +1,123 @@
+"""Mediation against finite differences on a frozen model written out in full."""
+
+import numpy as np
+import pytest
+import torch
+
+import sparse_circuits as sc
+import tiny
+from sparse_circuits.analysis.controls import with_threshold
+from sparse_circuits.analysis.mediation import trace_links
+
+PROMPT = "The key near the old gate is"
+
+
+class FrozenByHand:
+    """It keeps every bias and constant, and gets its norms by differentiating the real ones."""
+
+    def __init__(self, model, ids):
+        self.blocks, self.seen = model.network.blocks, {}
+        modules = [m for b in self.blocks for m in (b.norm1, b.norm2, b.maps["down"])]
+        hooks = [
+            m.register_forward_hook(lambda m, x, y: self.seen.update({m: (x[0][0], y[0])}))
+            for m in modules
+        ]
+        self.patterns = model.patterns(ids)[0]
+        for hook in hooks:
+            hook.remove()
+
+    def norm(self, module, x):
+        centred = (
+            (lambda v: v)
+            if "RMS" in type(module).__name__
+            else lambda v: v - v.mean(-1, keepdim=True)
+        )
+        real, output = self.seen[module]
+        shift = module(torch.zeros_like(real))
+        return shift + (output - shift) / centred(real) * centred(x)
+
+    def preactivation(self, patterns, source, target, factor):
+        resid = self.seen[self.blocks[0].norm1][0]
+        for layer, block in enumerate(self.blocks):
+            x = self.norm(block.norm1, resid)
+            v = block.per_head(lambda linear, x=x: linear(x))[2]
+            z = [patterns[layer, h] @ v[:, h * v.shape[1] // tiny.HEADS] for h in range(tiny.HEADS)]
+            mid = resid + block.maps["out"](torch.cat(z, -1))
+            if layer == target[0]:
+                x = self.norm(block.norm2, resid if block.parallel else mid)
+                return block.maps.get("gate", block.maps["up"])(x)[-1, target[1]].item()
+            neurons = self.seen[block.maps["down"]][0].clone()
+            if layer == source[0]:
+                neurons[source[1], source[2]] *= factor
+            resid = mid + block.maps["down"](neurons)
+
+    def w(self, patterns, source, target):
+        return self.preactivation(patterns, source, target, 1) - self.preactivation(
+            patterns, source, target, 0
+        )
+
+
+@pytest.mark.parametrize("gate", [None, "budget"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_shares_match_finite_differences(family, gate):
+    model = tiny.load(family, gate)
+    ids = torch.tensor(model.encode(PROMPT))
+    sources, targets, strengths, shares = trace_links(model.network, ids)
+    frozen, rng = FrozenByHand(model, ids), np.random.default_rng(0)
+    assert len(sources) == 12
+    assert (shares[:, frozen.patterns == 0] == 0).all()
+    for link in range(0, 12, 3):
+        source, target, c = sources[link], targets[link], shares[link]
+        assert 0 < source[1] < len(ids) - 1
+        assert source[0] < target[0]
+        w = frozen.w(frozen.patterns, source, target)
+        assert strengths[link].item() == pytest.approx(w, abs=1e-5)
+        for index in [
+            *c.abs().flatten().topk(4).indices.tolist(),
+            *rng.integers(c.numel(), size=3),
+        ]:
+            closed = frozen.patterns.clone()
+            closed.view(-1)[index] = 0
+            assert c.flatten()[index].item() == pytest.approx(
+                w - frozen.w(closed, source, target), abs=1e-5
+            )
+
+
+def test_targets_are_the_neurons_that_move_the_top_logit_most():
+    model, hf = tiny.load(), tiny.hf_model("gpt2").double()
+    ids, neurons = torch.tensor(model.encode(PROMPT)), []
+    for layer in hf.transformer.h:
+        layer.mlp.act.register_forward_hook(lambda _, __, output: neurons.append(output))
+    slopes = torch.autograd.grad(hf(ids[None]).logits[0, -1].max(), neurons)
+    importance = (torch.cat(neurons) * torch.cat(slopes))[1:, -1].abs()
+    expected = [
+        divmod(i + importance.shape[1], importance.shape[1])
+        for i in importance.flatten().topk(4).indices.tolist()
+    ]
+    assert trace_links(model.network, ids)[1][::3].tolist() == [list(pair) for pair in expected]
+
+
+def test_curves_are_sorted_cumulative_shares(tmp_path):
+    model, prompts = tiny.load("llama"), [PROMPT, tiny.ROWS[0][0]]
+    sc.mediation(model, prompts, cache=tmp_path)
+    mass = sc.mediation(model, prompts, cache=tmp_path)
+    c = trace_links(model.network, torch.tensor(model.encode(PROMPT)))[3][0].abs()
+    for curve, parts in ((mass.edges, c), (mass.heads, c.sum((2, 3)))):
+        expected = (parts.flatten().sort(descending=True).values.cumsum(0) / c.sum()).numpy()
+        shown = min(len(expected), len(curve.x))
+        np.testing.assert_allclose(curve.values[0, :shown], expected[:shown])
+        np.testing.assert_allclose(curve.values[:, -1], 1)
+        assert curve.x[0] == 1
+    assert mass.edges.prompt.tolist() == [0] * 12 + [1] * 12
+    assert mass.bos_share == 0
+
+
+def test_links_without_mass_are_dropped_and_counted():
+    mass = sc.mediation(with_threshold(tiny.load(), 2.0), [PROMPT])
+    assert (mass.links, mass.dropped) == ([], 12)
+
+
+@pytest.mark.parametrize("prompts", [[], ["a"], "not a list", [3]])
+def test_unusable_prompts_are_refused(prompts):
+    with pytest.raises(sc.InputError):
+        sc.mediation(tiny.load(), prompts)

@@ -1,0 +1,259 @@
+"""Sparsifying: it reaches its target, resumes exactly, and protects its folder."""
+
+import json
+import math
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+import torch
+
+import sparse_circuits as sc
+import tiny
+from sparse_circuits.cli import main
+from sparse_circuits.models.adapters import Adapter
+from sparse_circuits.tensors import read_tensors
+from sparse_circuits.training import loop, objective
+from sparse_circuits.training.batches import Batches
+from sparse_circuits.training.recipe import make_recipe
+from sparse_circuits.training.stages import read_stages
+
+SMALL = {"batch": 4, "context": 32, "rank": 4, "pool": 3}
+IDS = [list(range(5, 25))]
+
+
+def weights(folder):
+    return read_tensors(folder / "weights.safetensors")[0]
+
+
+def dense(family="gpt2"):
+    return tiny.load(family, dtype="float32")
+
+
+@pytest.mark.parametrize("gate", ["budget", "paper"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_trains_and_reloads(tmp_path, family, gate):
+    before = dense(family).logits(IDS)
+    settings = SMALL | {"rank": None if gate == "paper" else 4, "gate": gate, "steps": 3}
+    model = sc.sparsify(dense(family), tmp_path, **settings)
+    reloaded = sc.load_model(tmp_path, device="cpu")
+    assert torch.equal(reloaded.logits(IDS), model.logits(IDS))
+    assert not torch.equal(model.logits(IDS), before)
+    assert torch.equal(dense(family).logits(IDS), before)
+    assert reloaded.card["quality"]["density"] == sc.measure(reloaded).density
+    assert reloaded.card["tokens_seen"] == 3 * 4 * 32
+
+
+@pytest.mark.parametrize("rank", [3, None])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_merging_keeps_what_was_trained(family, rank):
+    model = sc.load_model(
+        tiny.hf_model(family), tokenizer=tiny.tokenizer(), dtype="float64", device="cpu"
+    )
+    adapter = Adapter(model.network, "budget", 2.0, rank)
+    for parameter in adapter.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    attached = adapter.attached(model.network).hidden(torch.tensor(IDS))
+    torch.testing.assert_close(adapter.merged(model.network).hidden(torch.tensor(IDS)), attached)
+
+
+def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
+    for name, size in (("COMMON", 100), ("TAIL", 600)):
+        monkeypatch.setattr(f"sparse_circuits.training.batches.{name}", size)
+    model, recipe = dense(), make_recipe(SMALL)
+    batch, adapter = (
+        Batches(model, recipe, None, tmp_path, 0)[0],
+        Adapter(model.network, "budget", 1.0, 4),
+    )
+    _, (fit, density, _) = objective.Objective(model.network, adapter, recipe, False)(batch, 0.1, 0)
+    sparse = adapter.attached(model.network)
+    ours, theirs = (
+        sparse.unembed(sparse.hidden(batch.ids)).log_softmax(-1),
+        model.logits(batch.ids).log_softmax(-1),
+    )
+    opened = sum(step.attention.pattern.count_nonzero() for step in sparse.steps(batch.ids))
+    assert len(batch.columns) < model.vocab / 2
+    assert fit.item() == pytest.approx(
+        (theirs.exp() * (theirs - ours)).sum(-1).mean().item(), rel=0.1
+    )
+    assert density.item() == pytest.approx(opened / (4 * 12 * 32 * 33 / 2))
+
+
+def test_the_controller_reaches_a_density(tmp_path):
+    sc.sparsify(dense(), tmp_path, density=0.05, steps=150, **SMALL | {"pool": 75})
+    log = pd.read_csv(tmp_path / "log.csv")
+    assert log["density"].iloc[0] > 0.25
+    assert log["density"].tail(20).mean() == pytest.approx(0.05, rel=0.25)
+
+
+def test_the_multiplier_holds_the_papers_gate_at_a_loss(tmp_path):
+    settings = SMALL | {"gate_bias": 3.0, "rate": 0.01, "pool": 200, "passes": 1}
+    sc.sparsify(dense(), tmp_path, gate="paper", loss_gap=0.25, steps=200, **settings)
+    log = pd.read_csv(tmp_path / "log.csv")
+    assert log["density"].tail(40).mean() < log["density"].iloc[0] / 2
+    assert log["loss_gap"].tail(60).mean() == pytest.approx(0.25, abs=0.06)
+
+
+def command(model, out, *extra, processes=1):
+    launcher = [
+        "torch.distributed.run",
+        "--nnodes=1",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={processes}",
+        "-m",
+    ]
+    settings = [part for key, value in SMALL.items() for part in ("--set", key, str(value))]
+    start = [sys.executable, "-m", *(launcher if processes > 1 else []), "sparse_circuits"]
+    return [*start, "sparsify", model, "--out", str(out), "--device", "cpu", *settings, *extra]
+
+
+def test_a_killed_run_resumes_to_the_same_weights(folders, tmp_path):
+    extra = ["--steps", "60", "--gate", "paper", "--checkpoint-every", "2", "--rehearse", "ioi"]
+    killed, whole = (command(folders[0], tmp_path / name, *extra) for name in ("killed", "whole"))
+    with subprocess.Popen(killed) as process:
+        while not (tmp_path / "killed" / "log.csv").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert not (tmp_path / "killed" / "card.json").exists()
+    with pytest.raises(sc.InputError, match="has not finished"):
+        sc.load_model(tmp_path / "killed")
+    assert main(killed[3:]) == main(whole[3:]) == 0
+    torch.testing.assert_close(
+        weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0
+    )
+
+
+def stop_after(monkeypatch, steps):
+    real = loop.rate_factor
+
+    def factor(recipe, step):
+        if step == steps:
+            raise KeyboardInterrupt
+        return real(recipe, step)
+
+    monkeypatch.setattr(loop, "rate_factor", factor)
+
+
+@pytest.mark.parametrize("gate", ["budget", "paper"])
+def test_two_processes_resume_one_and_give_its_result(folders, tmp_path, monkeypatch, gate):
+    extra = [
+        "--steps",
+        "10",
+        "--gate",
+        gate,
+        "--checkpoint-every",
+        "2",
+        "--rehearse",
+        "ioi",
+        "--dtype",
+        "float64",
+    ]
+    assert main(command(folders[0], tmp_path / "one", *extra)[3:]) == 0
+    stop_after(monkeypatch, 2)
+    assert main(command(folders[0], tmp_path / "two", *extra)[3:]) == 130
+    subprocess.run(command(folders[0], tmp_path / "two", *extra, processes=2), check=True)
+    torch.testing.assert_close(
+        weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=1e-3
+    )
+
+
+def test_a_stream_resumes_and_recomputing_changes_nothing(tmp_path, monkeypatch):
+    def run(name, **options):
+        stream = (f"{row[0]} {n}" for n in range(20) for row in tiny.ROWS)
+        sc.sparsify(
+            dense(), tmp_path / name, text=stream, steps=20, checkpoint_every=1, **SMALL, **options
+        )
+        return weights(tmp_path / name)
+
+    whole = run("whole")
+    with monkeypatch.context() as patch:
+        stop_after(patch, 8)
+        with pytest.raises(KeyboardInterrupt):
+            run("stopped")
+    torch.testing.assert_close(run("stopped"), whole, atol=0, rtol=0)
+    torch.testing.assert_close(run("recomputed", recompute=True), whole)
+
+
+def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
+    real = objective.Objective.forward
+    monkeypatch.setattr(
+        objective.Objective,
+        "forward",
+        lambda self, batch, m, step: real(self, batch, math.nan if step == 5 else m, step),
+    )
+    with pytest.raises(sc.InputError, match="finite at step 6"):
+        sc.sparsify(dense(), tmp_path, steps=9, checkpoint_every=2, **SMALL)
+    tensors, header = read_tensors(tmp_path / "checkpoint.safetensors")
+    assert len(header["log"]) == 4
+    assert all(tensor.isfinite().all() for tensor in tensors.values())
+
+
+def test_a_folder_belongs_to_one_run(tmp_path):
+    sc.sparsify(dense(), tmp_path / "run", steps=2, **SMALL)
+    before = {path: path.read_bytes() for path in tmp_path.glob("run/*.*")}
+    sc.sparsify(dense(), tmp_path / "run", steps=2, **SMALL)
+    with pytest.raises(sc.InputError, match="steps was 2 and is now 3"):
+        sc.sparsify(dense(), tmp_path / "run", steps=3, **SMALL)
+    with pytest.raises(sc.InputError, match="text was None"):
+        sc.sparsify(dense(), tmp_path / "run", steps=2, text=[tiny.ROWS[0][0]] * 9, **SMALL)
+    with pytest.raises(sc.InputError, match="holds other files"):
+        sc.sparsify(dense(), tmp_path, steps=2, **SMALL)
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_stages_continue_from_each_other_and_are_recorded(folders, tmp_path, capsys):
+    stages = [{"density": 0.2, "rehearse": ["ioi"]}, {"density": 0.1, "rate": 1e-9}]
+    recipe = {"version": 1, "runs_tried": 3, "shared": SMALL | {"steps": 3}, "stages": stages}
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe))
+    assert (
+        main(
+            [
+                "sparsify",
+                folders[0],
+                "--out",
+                str(tmp_path),
+                "--recipe",
+                str(tmp_path / "recipe.json"),
+            ]
+        )
+        == 0
+    )
+    said = capsys.readouterr().err
+    assert "Rehearsing ioi" in said
+    assert "Estimated time" in said
+    card = sc.load_model(tmp_path / "stage-2").card
+    assert (card["rehearsed"], card["runs_tried"], card["tokens_seen"]) == (["ioi"], 3, 768)
+    assert [stage["recipe"]["density"] for stage in card["stages"]] == [0.2, 0.1]
+    assert pd.read_csv(tmp_path / "stage-2" / "log.csv")["stage"].tolist() == [1, 1, 1, 2, 2, 2]
+    first, second = (weights(tmp_path / f"stage-{n}")["updates.0.up.b"] for n in (1, 2))
+    assert first.abs().max() > 0
+    torch.testing.assert_close(first, second)
+
+
+@pytest.mark.parametrize("name", ["sparse-gpt2", "sparse-olmo-7b"])
+def test_shipped_recipes_lower_the_density_stage_by_stage(name):
+    densities = [stage["density"] for stage in read_stages(name)["stages"]]
+    assert densities == sorted(densities, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"density": 3}, "density=3"),
+        ({"density": 0.1, "loss_gap": 0.1}, "only one"),
+        ({"steps": 0}, "steps=0"),
+        ({"step": 5}, "Did you mean 'steps'"),
+        ({"rehearse": ["induction"]}, "skill to rehearse"),
+        ({"context": 500}, "context window"),
+        ({"text": ["short"]}, "fewer than 63 tokens"),
+        ({"init": "nowhere"}, "not an adapter"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(tmp_path, settings, message):
+    with pytest.raises(sc.InputError, match=message):
+        sc.sparsify(dense(), tmp_path, **settings)
+    assert not list(tmp_path.iterdir())

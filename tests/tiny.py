@@ -1,0 +1,106 @@
+"""Tiny random models of every family, and a tokenizer that knows the built-in tasks' words."""
+
+import functools
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+import sparse_circuits as sc
+from sparse_circuits.files import DATA
+from sparse_circuits.models.adapters import Adapter
+
+ROOT = Path(__file__).parents[1]
+FAMILIES = ["gpt2", "gpt_neox", "llama", "qwen2", "olmo"]
+LAYERS, HEADS, WIDTH = 3, 4, 32
+END = "<|endoftext|>"
+
+# Prompts of different lengths, which first differ at different positions.
+ROWS = [
+    ("When Mary and John went to the store, John gave a drink to", "When Alice and Paul went to the store, Kate gave a drink to", "Mary", "John"),
+    ("Sarah and David met, and David gave a book to", "Sarah and David met, and Sarah gave a book to", "Sarah", "David"),
+    ("The key near the old gate", "The dog near the old door", "is", "are"),
+]  # fmt: skip
+RECORDS = [dict(zip(["clean", "corrupt", "answer", "wrong_answer"], r, strict=True)) for r in ROWS]
+
+
+def shared(name):
+    """A reference file that is kept beside the checkout. Skips the test where it is absent."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not at hand")
+    return path
+
+
+@functools.cache
+def tokenizer():
+    files = [*sorted(DATA.glob("tasks/*.json")), *sorted(DATA.glob("rehearsal/*.json"))]
+    text = json.dumps([json.loads(path.read_text()) for path in files] + ROWS)
+    words = [" " + word for word in sorted(set(re.findall("[A-Za-z]+", text)))]
+    numbers = [f"{n:02}" for n in range(100)] + [f" {n}" for n in range(11, 19)]
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=4000, special_tokens=[END], initial_alphabet=alphabet, show_progress=False
+    )
+    bpe.train_from_iterator([*words, *numbers, " None"], trainer)
+    return tf.PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token=END, eos_token=END)
+
+
+def hf_model(family, seed=0, **changes):
+    """Every weight, bias and norm is random, and the embedding has padding rows."""
+    sizes = {
+        "vocab_size": len(tokenizer()) + 5,
+        "hidden_size": WIDTH,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "max_position_embeddings": 128,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    if family != "gpt2":
+        sizes["intermediate_size"] = 48
+    if family in ("llama", "qwen2"):
+        sizes["num_key_value_heads"] = 2
+    config = tf.AutoConfig.for_model(family, **(sizes | changes))
+    torch.manual_seed(seed)
+    model = tf.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = 0.2 * torch.randn_like(parameter) + is_gain
+    return model.eval()
+
+
+def gated(model, gate="budget", seed=0):
+    """`model` with random gates and a random LoRA, merged as a loaded adapter's are."""
+    copy = sc.load_model(
+        model._hf, tokenizer=model.tokenizer, dtype=model._hf.dtype, device=model.device
+    )
+    adapter = Adapter(copy.network, gate, 1.5 if gate == "budget" else 0.1, rank=2)
+    rng = torch.Generator().manual_seed(seed)
+    for parameter in adapter.parameters():
+        parameter.data += 0.1 * torch.randn(parameter.shape, generator=rng).to(parameter)
+    return replace(copy, name=f"gated {model.name}", _network=adapter.merged(copy.network))
+
+
+@functools.cache
+def load(family="gpt2", gate=None, dtype="float64", device="cpu"):
+    model = sc.load_model(hf_model(family), tokenizer=tokenizer(), dtype=dtype, device=device)
+    return gated(model, gate) if gate else model
+
+
+def task(model, **options):
+    return sc.load_task(RECORDS, model, **options)
+
+
+def save(family, folder, **changes):
+    hf_model(family, **changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)

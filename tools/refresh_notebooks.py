@@ -1,0 +1,19 @@
+"""Execute notebooks on their defaults, and keep the outputs in `notebooks/`."""
+
+import sys
+
+import nbformat
+
+from sparse_circuits.files import NOTEBOOKS, write_text
+from sparse_circuits.report.parameters import plan
+from sparse_circuits.report.runner import execute
+
+# The explorer's output is a live widget, which a stored notebook cannot show.
+names = sys.argv[1:] or [p.stem for p in sorted(NOTEBOOKS.glob("*.ipynb")) if p.stem != "explore"]
+for name, parameters in plan(names, "quick", None, []).items():
+    execute(name, parameters)
+    notebook = nbformat.read(f"{parameters['out']}/{name}.ipynb", as_version=4)
+    notebook.cells = [
+        c for c in notebook.cells if "injected-parameters" not in c.metadata.get("tags", [])
+    ]
+    write_text(NOTEBOOKS / f"{name}.ipynb", nbformat.writes(notebook) + "\n")
