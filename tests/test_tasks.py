@@ -82,6 +82,7 @@ SAVED = {
     .to_csv()
     .encode(),
     "list.json": json.dumps(tiny.RECORDS).encode(),
+    "list.jsonl": json.dumps(tiny.RECORDS, indent=1).encode(),
     "lines.jsonl": "\n\n".join(map(json.dumps, tiny.RECORDS)).encode(),
     "auto.json": json.dumps(
         {
@@ -161,8 +162,16 @@ def test_there_is_exactly_one_bos_and_a_trailing_space_is_flagged():
     expected = sc.load_task([ROW], model).pairs
     assert sc.load_task([ROW | {"clean": tiny.END + ROW["clean"]}], model).pairs == expected
     assert sc.load_task([ROW], model, bos=False).pairs[0].clean == expected[0].clean[1:]
-    with pytest.warns(UserWarning, match="trailing space"):
-        assert sc.load_task([ROW | {"clean": ROW["clean"] + " "}], model).pairs == expected
+    for padded in ("{} ", " {}", " {}\u00a0"):
+        with pytest.warns(UserWarning, match="trailing space"):
+            task = sc.load_task([ROW | {"clean": padded.format(ROW["clean"])}], model)
+        assert task.pairs == expected
+
+
+def test_invisible_differences_do_not_change_the_tokens(gpt2):
+    row = {"clean": " The café is", "corrupt": " The shop is", "answer": "a", "wrong_answer": "b"}
+    pair = sc.load_task([row | {"clean": " The\u00a0cafe\u0301 is"}], gpt2).pairs[0]
+    assert gpt2.pieces(pair.clean[1:]) == [" The", " café", " is"]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +179,7 @@ def test_there_is_exactly_one_bos_and_a_trailing_space_is_flagged():
     [
         ({"corrupt": "When Mary"}, r"(?s)unequal lengths.*' Mary'"),
         ({"corrupt": ROW["clean"]}, "identical"),
-        ({"answer": "Zzyzx"}, r"tokens, not one: \[' Z'"),
+        ({"answer": "Zzyzx"}, r"tokens, not one: \[' ', 'Z'"),
         ({"answer": " John"}, "also a wrong answer"),
         ({"clean": " to" * 200, "corrupt": " a" * 200}, "context window"),
         ({"wrong_answer": None}, "no wrong answers"),

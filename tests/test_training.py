@@ -3,7 +3,6 @@
 import json
 import math
 import subprocess
-import sys
 import time
 
 import pandas as pd
@@ -38,7 +37,7 @@ def test_every_family_trains_and_reloads(tmp_path, family, gate):
     before = dense(family).logits(IDS)
     settings = SMALL | {"rank": None if gate == "paper" else 4, "gate": gate, "steps": 3}
     model = sc.sparsify(dense(family), tmp_path, **settings)
-    reloaded = sc.load_model(tmp_path, device="cpu")
+    reloaded = sc.load_model(tmp_path, tokenizer=tiny.tokenizer(), device="cpu")
     assert torch.equal(reloaded.logits(IDS), model.logits(IDS))
     assert not torch.equal(model.logits(IDS), before)
     assert torch.equal(dense(family).logits(IDS), before)
@@ -96,32 +95,22 @@ def test_the_multiplier_holds_the_papers_gate_at_a_loss(tmp_path):
     assert log["loss_gap"].tail(60).mean() == pytest.approx(0.25, abs=0.06)
 
 
-def command(model, out, *extra, processes=1):
-    launcher = [
-        "torch.distributed.run",
-        "--nnodes=1",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={processes}",
-        "-m",
-    ]
+def command(model, out, *extra):
     settings = [part for key, value in SMALL.items() for part in ("--set", key, str(value))]
-    start = [sys.executable, "-m", *(launcher if processes > 1 else []), "sparse_circuits"]
-    return [*start, "sparsify", model, "--out", str(out), "--device", "cpu", *settings, *extra]
+    return ["sparsify", model, "--out", str(out), "--device", "cpu", *settings, *extra]
 
 
 def test_a_killed_run_resumes_to_the_same_weights(folders, tmp_path):
     extra = ["--steps", "60", "--gate", "paper", "--checkpoint-every", "2", "--rehearse", "ioi"]
     killed, whole = (command(folders[0], tmp_path / name, *extra) for name in ("killed", "whole"))
-    with subprocess.Popen(killed) as process:
+    with subprocess.Popen([*tiny.launcher(1), *killed]) as process:
         while not (tmp_path / "killed" / "log.csv").exists() and process.poll() is None:
             time.sleep(0.01)
         process.kill()
     assert not (tmp_path / "killed" / "card.json").exists()
     with pytest.raises(sc.InputError, match="has not finished"):
         sc.load_model(tmp_path / "killed")
-    assert main(killed[3:]) == main(whole[3:]) == 0
+    assert main(killed) == main(whole) == 0
     torch.testing.assert_close(
         weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0
     )
@@ -152,10 +141,10 @@ def test_two_processes_resume_one_and_give_its_result(folders, tmp_path, monkeyp
         "--dtype",
         "float64",
     ]
-    assert main(command(folders[0], tmp_path / "one", *extra)[3:]) == 0
+    assert main(command(folders[0], tmp_path / "one", *extra)) == 0
     stop_after(monkeypatch, 2)
-    assert main(command(folders[0], tmp_path / "two", *extra)[3:]) == 130
-    subprocess.run(command(folders[0], tmp_path / "two", *extra, processes=2), check=True)
+    assert main(command(folders[0], tmp_path / "two", *extra)) == 130
+    subprocess.run([*tiny.launcher(2), *command(folders[0], tmp_path / "two", *extra)], check=True)
     torch.testing.assert_close(
         weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=1e-3
     )

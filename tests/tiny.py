@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,10 +23,20 @@ END = "<|endoftext|>"
 
 # Prompts of different lengths, which first differ at different positions.
 ROWS = [
-    ("When Mary and John went to the store, John gave a drink to", "When Alice and Paul went to the store, Kate gave a drink to", "Mary", "John"),
-    ("Sarah and David met, and David gave a book to", "Sarah and David met, and Sarah gave a book to", "Sarah", "David"),
+    (
+        "When Mary and John went to the store, John gave a drink to",
+        "When Alice and Paul went to the store, Kate gave a drink to",
+        "Mary",
+        "John",
+    ),
+    (
+        "Sarah and David met, and David gave a book to",
+        "Sarah and David met, and Sarah gave a book to",
+        "Sarah",
+        "David",
+    ),
     ("The key near the old gate", "The dog near the old door", "is", "are"),
-]  # fmt: skip
+]
 RECORDS = [dict(zip(["clean", "corrupt", "answer", "wrong_answer"], r, strict=True)) for r in ROWS]
 
 
@@ -41,7 +52,9 @@ def shared(name):
 def tokenizer():
     files = [*sorted(DATA.glob("tasks/*.json")), *sorted(DATA.glob("rehearsal/*.json"))]
     text = json.dumps([json.loads(path.read_text()) for path in files] + ROWS)
-    words = [" " + word for word in sorted(set(re.findall("[A-Za-z]+", text)))]
+    words = [
+        lead + word for word in sorted(set(re.findall("[A-Za-z]+", text))) for lead in ("", " ")
+    ]
     numbers = [f"{n:02}" for n in range(100)] + [f" {n}" for n in range(11, 19)]
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -104,3 +117,10 @@ def save(family, folder, **changes):
     hf_model(family, **changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def launcher(processes):
+    """The start of a command line: alone, or under torchrun on this machine."""
+    local = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    torchrun = f"torch.distributed.run {local} --nproc-per-node={processes} -m".split()
+    return [sys.executable, "-m", *(torchrun if processes > 1 else []), "sparse_circuits"]

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from .analysis.head_weights import head_statistics, relation_scores, salient_tokens
     from .analysis.mediation import mediation
     from .analysis.patching import patch_heads
+    from .analysis.quality import measure
     from .analysis.scoring import score_task
     from .models.loading import load_model
-    from .analysis.quality import measure
     from .plots import plot
     from .results.graph import load_circuit
     from .tasks.loading import load_task
@@ -45,7 +45,27 @@ _HOMES = {
     "score_task": "analysis.scoring",
     "sparsify": "training.sparsify",
 }
-__all__ = ["InputError", *_HOMES]
+__all__ = [
+    "InputError",
+    "attribute_edges",
+    "compare",
+    "evaluate_circuit",
+    "explained_effect",
+    "faithfulness_curve",
+    "head_statistics",
+    "load_circuit",
+    "load_model",
+    "load_task",
+    "measure",
+    "mediation",
+    "mib_scores",
+    "patch_heads",
+    "plot",
+    "relation_scores",
+    "salient_tokens",
+    "score_task",
+    "sparsify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,17 @@ from .files import DATA, PathLike, parse_json, read_text
 EVALUATION = DATA / "evaluation.jsonl"
 
 
+def tidy(text: str) -> str:
+    """Undo what editors do unseen: accents split from their letters, and no-break spaces."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
+
+
 def json_lines(text: str, where: object) -> Iterator[tuple[str, Any]]:
-    """Each non-empty line's place and value."""
+    """Each non-empty line's place and value. A file that holds one list gives its items."""
+    if text.lstrip().startswith("["):
+        for number, item in enumerate(parse_json(text, where), 1):
+            yield f"row {number}", item
+        return
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             yield f"line {number}", parse_json(line, f"{where}, line {number},")
@@ -26,7 +36,8 @@ def _passages(path: Path) -> Iterable[Any]:
         return (value for _, value in json_lines(text, path))
     if path.suffix.lower() in (".json", ".csv", ".tsv"):
         raise InputError(f"{path} would be read as prose. Give a .txt or a .jsonl file.")
-    paragraphs = re.split(r"\n\s*\n", text.strip())
+    text = re.sub(r"(?<![ \t])[ \t]+\n", "\n", text.strip())
+    paragraphs = re.split(r"\n{2,}", text)
     return (passage.strip() for passage in (paragraphs if paragraphs[1:] else text.split("\n")))
 
 
@@ -52,7 +63,7 @@ def read_texts(source: Iterable[Any] | PathLike | None) -> Iterator[str]:
                 f"{item!r:.80}"
             )
         if text.strip():
-            yield text
+            yield tidy(text)
 
 
 def sentences(source: Iterable[str] | PathLike | None, n: int, seed: int = 0) -> list[str]:

@@ -11,6 +11,7 @@ Sources' outputs are equal before the first differing token, so only later posit
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -74,7 +75,9 @@ class Baselines:
     def attend(self, layer: int, fresh: Projections) -> Tensor:
         """z for projections [run, pair, pos, ...] that follow the shared prefix."""
         runs = len(fresh.q)
-        fields = {name: x if x is None else x.flatten(0, 1) for name, x in fresh._asdict().items()}
+        fields: dict[str, Any] = {
+            name: x if x is None else x.flatten(0, 1) for name, x in fresh._asdict().items()
+        }
         for name in ("k", "v", "key_term") if self.prefix else ():
             if (new := fields[name]) is not None:
                 shared = getattr(self.prefix[layer], name)

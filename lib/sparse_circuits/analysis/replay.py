@@ -13,6 +13,7 @@ twice, and none that cannot reach the metric:
 The tree is planned on the host from the masks alone, so the loop never waits for the device.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ from ..models.attention import Layout, Projections, attend
 from ..models.hardware import batch_size, in_batches
 from ..models.network import Network
 from ..tasks.task import Pair, Task, stack_pairs
+
+CPU_ROWS = 640  # go through an MLP together; more would push its neurons out of the cache
 
 
 class Level(NamedTuple):
@@ -75,7 +78,7 @@ class Recording:
 def replay(
     network: Network, base: Recording, donor: Tensor, first: np.ndarray, masks: np.ndarray
 ) -> Tensor:
-    """The normalised final state at the last position, [run, width], for masks [run, layer, head]."""
+    """The last position's normalised final state [run, width], for masks [run, layer, head]."""
     device, length = network.device, len(base.ids)
     prefix = int(first[masks.any(0)].min(initial=length - 1))
     levels, final_rows = plan(masks, first - prefix, length - prefix)
@@ -106,7 +109,10 @@ def replay(
 
         z = z[parent, position - (rows_of.shape[1] - asked.shape[1])]  # [row, head, d_head]
         z = torch.where(patched[..., None], donor[layer, prefix + position], z)
-        resid = block.finish(_take(resid, rows_of[parent, position]), z)
+        resid = _take(resid, rows_of[parent, position])
+        tiles = math.ceil(len(z) / CPU_ROWS) if z.is_cpu else 1
+        for rows, heads in zip(resid.tensor_split(tiles), z.tensor_split(tiles), strict=True):
+            rows.copy_(block.finish(rows, heads))
     return network.final_norm(resid[torch.from_numpy(final_rows).to(device)])
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..errors import InputError, check_choice
 from ..files import check_version, read_json, write_json
 from ..tensors import read_tensors, write_tensors
-from .gates import BudgetGate, Gate, PaperGate
+from .gates import BudgetGate, PaperGate
 from .network import Network, weight
 
 VERSION = 1
@@ -25,9 +25,9 @@ CARD, WEIGHTS = "card.json", "weights.safetensors"
 class Update(nn.Module):
     """A trainable change to one linear map: `a @ b` of low rank, or a full `delta`; and a bias."""
 
-    def __init__(self, inputs: int, outputs: int, rank: int | None, rng: torch.Generator) -> None:
+    def __init__(self, shape: torch.Size, rank: int | None, rng: torch.Generator) -> None:
         super().__init__()
-        self.rank = rank
+        self.rank, (inputs, outputs) = rank, shape
         self.bias = nn.Parameter(torch.zeros(outputs))
         if rank is None:
             self.delta = nn.Parameter(torch.zeros(inputs, outputs))
@@ -67,19 +67,16 @@ class Adapter(nn.Module):
         check_choice("gate", gate, ["budget", "paper"])
         rng = torch.Generator().manual_seed(seed)
         heads = network.shape[1]
-        self.gates: Any = nn.ModuleList()
-        self.updates: Any = nn.ModuleList()
-        for block in network.blocks:
-            made: Gate = (
-                BudgetGate(heads, network.width, gate_bias)
-                if gate == "budget"
-                else PaperGate(gate_bias)
-            )
-            self.gates.append(made)
-            self.updates.append(nn.ModuleDict())
-            for name, linear in block.maps.items():
-                inputs, outputs = weight(linear).shape
-                self.updates[-1][name] = Update(inputs, outputs, rank, rng)
+        self.gates: Any = nn.ModuleList(
+            BudgetGate(heads, network.width, gate_bias)
+            if gate == "budget"
+            else PaperGate(gate_bias)
+            for _ in network.blocks
+        )
+        self.updates: Any = nn.ModuleList(
+            nn.ModuleDict({n: Update(weight(m).shape, rank, rng) for n, m in block.maps.items()})
+            for block in network.blocks
+        )
         self.to(network.device, torch.promote_types(network.unembedding.dtype, torch.float32))
 
     def attached(self, network: Network) -> Network:

@@ -1,16 +1,28 @@
 """Where each model family keeps the parts of a `Network`. A new family is one function here."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from .network import Block, Function, Network
 
 
+def _tanh_gelu(x: Tensor) -> Tensor:
+    """x * (1 + tanh(u)) / 2 is x * sigmoid(2u), and a CPU computes a sigmoid three times faster."""
+    if x.requires_grad or not x.is_cpu or x.dtype == torch.bfloat16:
+        return F.gelu(x, approximate="tanh")
+    slope = 2 * math.sqrt(2 / math.pi)
+    return (
+        torch.addcmul(x.new_tensor(slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
+    )
+
+
 def _activation(name: str, module: Function) -> Function:
-    """transformers spells the tanh GELU out in eight operations; torch has it in one."""
-    return nn.GELU("tanh") if name in ("gelu_new", "gelu_fast") else module
+    return _tanh_gelu if name in ("gelu_new", "gelu_fast") else module
 
 
 def _gpt2(hf: Any) -> Network:

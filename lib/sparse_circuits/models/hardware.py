@@ -60,8 +60,8 @@ def free_bytes(device: torch.device) -> int:
 def check_room(what: str, needed: float, device: torch.device) -> None:
     if needed > (free := free_bytes(device)):
         raise InputError(
-            f"{what} needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free on {device}. "
-            "Use dtype bfloat16, a larger device or a smaller model."
+            f"{what} needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free on "
+            f"{device}. Use dtype bfloat16, a larger device or a smaller model."
         )
 
 

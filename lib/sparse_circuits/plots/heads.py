@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from ..results.heads import Effects, Scores
 from .style import BLUE, ORANGE, TAN, captioned, figure_of, panels, plain, styled
 
-STATISTICS = {  # column: label, colour, line, the least top of the axis
+STATISTICS: dict[str, Any] = {  # column: label, colour, line, the least top of the axis
     "input_skewness": ("Input Skewness", BLUE, {"linestyle": "-"}, 2.0),
     "output_space": ("Output Space Size", ORANGE, {"marker": "o", "markersize": 6}, 0.4),
 }

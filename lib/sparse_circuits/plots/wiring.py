@@ -1,6 +1,7 @@
 """Drawings of wiring: one link's attention edges, and a circuit."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import seaborn as sns
@@ -12,7 +13,12 @@ from ..results.mass import Link
 from .style import BLUE, GREEN, GREY, ORANGE, plain
 
 DRAWN = 80  # circuit edges; more cannot be read
-INPUTS = {"q": (BLUE, "-"), "k": (GREEN, "--"), "v": (ORANGE, "-."), "": (GREY, "-")}
+INPUTS: dict[str, Any] = {
+    "q": (BLUE, "-"),
+    "k": (GREEN, "--"),
+    "v": (ORANGE, "-."),
+    "": (GREY, "-"),
+}
 
 
 def draw_link(link: Link, ax: Axes, threshold: float = 0.9) -> None:

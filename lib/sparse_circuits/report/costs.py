@@ -50,9 +50,10 @@ class Size:
 def _jobs(name: str, p: Mapping[str, Any]) -> Iterator[tuple[str, list[Size], float]]:
     """Each job's label, the models that it holds at once, and its arithmetic."""
     if name == "head_statistics":
-        for model in [*p["models"], *filter(None, [p["sparse"]])]:
+        compared = [(p["sparse"], p["compared_per_layer"])] if p["sparse"] else []
+        for model, per_layer in [(model, p["heads_per_layer"]) for model in p["models"]] + compared:
             size = Size.of(model)
-            heads = size.layers * min(p["heads_per_layer"] or size.heads, size.heads)
+            heads = size.layers * min(per_layer or size.heads, size.heads)
             yield model, [size], heads * 2 * size.vocab**2 * size.d_head
         return
     for prefix in ("", "second_"):
@@ -67,7 +68,7 @@ def _jobs(name: str, p: Mapping[str, Any]) -> Iterator[tuple[str, list[Size], fl
             curve = p["grid"] + 20 if p["grid"] else heads / 2
             tokens = sum(CHANGED_TOKENS.get(task, 42) for task in p[f"{prefix}tasks"])
             flops += round(prompts * tokens * (ranking + curve) * size.blocks)
-        else:  # a rough bound: a hundred passes over each prompt
+        else:  # the other notebooks, roughly: a hundred passes over a 20-token prompt
             flops += prompts * 20 * 100 * size.blocks
         yield dense, pair, 2 * flops
 
@@ -79,12 +80,13 @@ def training_advice(dense: str, device: str) -> str:
     recipes = [make_recipe(s) for s in (read_stages(shipped[0])["stages"] if shipped else [{}])]
     flops = sum(training_flops(size.blocks, size.unembedding, r, sampled=True) for r in recipes)
     chosen, out = pick_device(device), f"runs/sparse-{Path(dense).name}"
+    seconds = flops / EFFICIENCY / matmul_flops(chosen)
     options = f" --recipe {shipped[0]} --dtype bfloat16 --recompute" if shipped else ""
     return (
         f"There is no sparse {dense} yet. Train one with\n"
         f"  sparse-circuits sparsify {dense} --out {out}{options}\n"
-        f"(an estimated {flops:.1e} FLOP, or {duration(flops / EFFICIENCY / matmul_flops(chosen))} in "
-        f"float32 on {device_name(chosen)}), then give its folder with -p second_sparse FOLDER."
+        f"(an estimated {flops:.1e} FLOP, or {duration(seconds)} in float32 on "
+        f"{device_name(chosen)}), then give its folder with -p second_sparse FOLDER."
     )
 
 

@@ -83,7 +83,7 @@ class Explorer:
 
     def _on_change(self, redraw: Callable[[], None], *controls: Any) -> None:
         for control in controls:
-            control.observe(lambda _: self.ready and redraw(), "value")
+            control.observe(lambda _: redraw() if self.ready else None, "value")
 
     def run(self) -> None:
         p, self.ready, self.problem = self.parameters, False, None
@@ -99,7 +99,7 @@ class Explorer:
             curves = self.result.curves
             self.kept.max = min(int(curve.x[-1]) for curve in curves)
             self.kept.value = min(curve.needed(self.threshold.value) for curve in curves)
-            shape = np.minimum(*(model.shape for model in self.models))
+            shape = np.min([model.shape for model in self.models], axis=0)
             self.layer.max, self.head.max = (shape - 1).tolist()
             self.prompt.max = len(self.loaded) - 1
             ranks = curves[1].ranks.mean(0)[: shape[0], : shape[1]]

@@ -27,7 +27,7 @@ from ..tables import write_table
 from ..tasks.task import Task
 
 VERSION = 1
-PACKAGES = ("torch", "transformers", "numpy", "pandas", "matplotlib", "seaborn")
+PACKAGES = ("torch", "transformers", "transformer-lens", "numpy", "pandas", "matplotlib", "seaborn")
 PUBLISHED = read_json(DATA / "published.json")
 
 
@@ -135,6 +135,11 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def package_versions() -> dict[str, str]:
+    versions = {package: importlib.metadata.version(package) for package in PACKAGES}
+    return {"sparse-circuits": __version__, "python": platform.python_version(), **versions}
+
+
 def publish(
     name: str,
     out: PathLike,
@@ -148,17 +153,12 @@ def publish(
     if not ranks.is_first():
         return
     folder = output_folder(out)
-    versions = {package: importlib.metadata.version(package) for package in PACKAGES}
     record = {
         "version": VERSION,
         "headline": headline,
         "parameters": parameters,
         "models": models,
-        "packages": {
-            "sparse-circuits": __version__,
-            "python": platform.python_version(),
-            **versions,
-        },
+        "packages": package_versions(),
     }
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
         figure.savefig(Path(scratch, f"{name}.png"), dpi=160)

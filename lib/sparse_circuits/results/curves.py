@@ -102,7 +102,8 @@ class Comparison(Generic[AnyCurve]):
         return (
             f"{self.title}: {self.dense.model} needs {dense} {self.dense.unit} for "
             f"{self.threshold:g} and {self.sparse.model} needs {sparse}. The ratio is "
-            f"{self.ratio:.2f} (95% interval {low:.2f} to {high:.2f}; {self.dense.prompts} prompts)."
+            f"{self.ratio:.2f} (95% interval {low:.2f} to {high:.2f}), "
+            f"on {self.dense.prompts} prompts."
         )
 
     @property

@@ -11,7 +11,7 @@ from ..errors import InputError, check_choice, check_count, warn
 from ..files import DATA, read_json
 from ..models.model import Model
 from ..tables import Row, column_key, read_table
-from .rows import BadRow, RowReader, as_list, whole_number
+from .rows import BadRow, RowReader, as_list, has_stray_space, whole_number
 from .task import METRICS, CustomMetric, Pair, Task
 from .templates import draw_rows
 
@@ -81,7 +81,7 @@ def load_task(
         elif not callable(metric) and not any("label" in row for _, row in rows):
             raise InputError(f"{where} has no answers. It needs {WANTED}")
 
-    reader = RowReader(model, bos, need_answers=not callable(metric) or where == name)
+    reader = RowReader(model, bos, need_answers=not callable(metric))
     pairs = _tokenise(rows, where, reader, skip_invalid)
     if n is not None and n < len(pairs):
         shuffled = random.Random(int(seed)).sample(range(len(pairs)), len(pairs))
@@ -144,7 +144,7 @@ def _tokenise(rows: list[Row], where: str, reader: RowReader, skip_invalid: bool
         except BadRow as problem:
             problems.append(f"{where}, {place}: {problem}")
             continue
-        if any(row[side].endswith((" ", "\u00a0")) for side in ("clean", "corrupt")):
+        if has_stray_space([row["clean"], row["corrupt"]]):
             spaced.append(place)
     count = f"{len(problems)} of {len(rows)} rows"
     if not pairs:
@@ -158,7 +158,8 @@ def _tokenise(rows: list[Row], where: str, reader: RowReader, skip_invalid: bool
         warn(f"Skipped {count}. The first: {problems[0]}")
     if spaced:
         warn(
-            f"{where}: {len(spaced)} of {len(rows)} rows have a prompt with a trailing space, first "
-            f"{spaced[0]}. It was dropped wherever the answer's token carries its own space."
+            f"{where}: {len(spaced)} of {len(rows)} rows have a trailing space or a stray leading "
+            f"one, first {spaced[0]}. Spaces around those prompts were dropped, except a trailing "
+            "one that the answer's token needs."
         )
     return pairs

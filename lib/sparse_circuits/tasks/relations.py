@@ -51,7 +51,5 @@ def relation_ids(model: Model, relation: Any, only_targets: bool = False) -> lis
             f"No pair of this relation is two single tokens for {model.name}. Add some."
         )
     if len(pairs) < len(words) and not (isinstance(relation, str) and relation in SHIPPED):
-        warn(
-            f"Left out {len(words) - len(pairs)} of {len(words)} pairs with a word of several tokens."
-        )
+        warn(f"Left out {len(words) - len(pairs)} of {len(words)} pairs: a word is several tokens.")
     return pairs

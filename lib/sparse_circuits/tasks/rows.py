@@ -5,12 +5,14 @@ import contextlib
 import functools
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
 from ..models.model import Model
+from ..texts import tidy
 from .task import Pair
 
 
@@ -29,6 +31,12 @@ def as_list(cell: Any) -> list[Any]:
 def whole_number(cell: Any) -> int | None:
     match = re.fullmatch(r"\s*(-?\d{1,18})([.,]0{1,2})?\s*", str(cell))
     return int(match[1]) if match else None
+
+
+def has_stray_space(prompts: Sequence[str]) -> bool:
+    """Whether a prompt ends in a space, or only one of the two starts with one."""
+    clean, corrupt = map(tidy, prompts)
+    return " " in (clean[-1], corrupt[-1]) or (clean[0] == " ") != (corrupt[0] == " ")
 
 
 def needs_space(prompt: str, answer: str) -> bool:
@@ -65,7 +73,7 @@ class RowReader:
     def _word(self, prompt: str, answer: Any) -> int:
         if isinstance(answer, bool) or not isinstance(answer, str | int | np.integer):
             raise BadRow(f"the answer {answer!r} is not text; put it in quotes")
-        text = str(answer).replace("\u00a0", " ")
+        text = tidy(str(answer))
         word = text.strip(" ")
         if not word:
             raise BadRow("an answer is empty")
@@ -91,7 +99,11 @@ class RowReader:
 
     def _answers(self, prompt: str, row: dict[str, Any]) -> list[list[int]]:
         if "label" in row and not {"answers", "answer_ids"} & row.keys():
-            return self._after_year(prompt, row["label"]) if self.need_answers else [[], []]
+            try:
+                return self._after_year(prompt, row["label"])
+            except InputError:
+                if self.need_answers:  # to a metric function, a label may mean anything
+                    raise
         sides = []
         for words, ids in (("answers", "answer_ids"), ("wrong_answers", "wrong_answer_ids")):
             if ids in row:
@@ -108,7 +120,7 @@ class RowReader:
     def _drops_trailing_space(self, prompt: str, row: dict[str, Any]) -> bool:
         """True unless the space belongs to the prompt, as before a digit for some tokenizers."""
         try:
-            answers, _ = self._answers(prompt.rstrip(" \u00a0"), row)
+            answers, _ = self._answers(prompt.rstrip(" "), row)
         except BadRow:
             return False
         return "answer_ids" not in row or self.model.pieces(answers)[0].startswith(" ")
@@ -117,8 +129,10 @@ class RowReader:
         for side in ("clean", "corrupt"):
             if not isinstance(row.get(side), str) or not row[side].strip():
                 raise BadRow(f"its {side} prompt is missing or is not text")
-        texts = [row["clean"], row["corrupt"]]
-        bare = [text.rstrip(" \u00a0") for text in texts]
+        texts = [tidy(row["clean"]), tidy(row["corrupt"])]
+        if has_stray_space(texts):  # a leading space is kept only where it looks meant
+            texts = [text.lstrip(" ") for text in texts]
+        bare = [text.rstrip(" ") for text in texts]
         if bare != texts and self._drops_trailing_space(texts[0], row):
             texts = bare
         clean, corrupt = (self.model.encode(text, self.bos) for text in texts)

@@ -67,7 +67,7 @@ def train(
         if not math.isfinite(sum(reading) + norm.item()):
             raise InputError(
                 f"The loss or its gradient stopped being finite at step {step + 1}. The last good "
-                f"checkpoint in {folder} is untouched. Train again in a new folder, at a lower rate."
+                f"checkpoint in {folder} is untouched. Start a new folder, at a lower rate."
             )
         for group in state.optimiser.param_groups:
             group["lr"] = group["peak"] * rate_factor(recipe, step)

@@ -1,0 +1,93 @@
+"""Hot code on other devices than the CPU."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import sparse_circuits as sc
+import tiny
+from sparse_circuits.analysis import circuits, edges, replay
+from sparse_circuits.models.adapters import Adapter
+from sparse_circuits.models.families import describe
+from sparse_circuits.models.sampling import sample
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
+def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family, gated):
+    """Meta tensors have no values, so reading one, or mixing in a CPU tensor, raises."""
+    network = describe(tiny.hf_model(family).requires_grad_(False).to("meta"))
+    if gated:
+        network = network.with_gates(Adapter(network, "budget", 1.0, 2).gates)
+    task = tiny.task(tiny.load())
+    ids = torch.tensor([task.pairs[0].clean], device="meta")
+    steps = list(network.steps(ids))
+    parts = [type(s.projections)(*(x if x is None else x[0] for x in s.projections)) for s in steps]
+    base = replay.Recording(ids[0], parts, torch.cat([step.attention.z for step in steps]))
+    masks = np.eye(12, dtype=bool).reshape(12, 3, 4)
+    baselines = edges.Baselines(network, task, task.pairs)
+    scores = edges._score_batch(baselines, torch.ones(2, device="meta"))
+    outputs = [
+        replay.replay(network, base, base.z, np.full((3, 4), 2), masks),
+        scores,
+        circuits._run(baselines, scores),
+        sample(network, ids, 20, 1.0, torch.Generator())[1],
+    ]
+    assert all(output.is_meta for output in outputs)
+
+
+def test_analyses_take_bfloat16_weights():
+    exact, rounded = (tiny.load("llama", dtype=dtype) for dtype in ("float32", "bfloat16"))
+    task = tiny.task(exact)
+    for analyse in (
+        lambda model: sc.patch_heads(model, task).values,
+        lambda model: sc.attribute_edges(model, task).scores,
+        lambda model: sc.head_statistics(model)["output_space"],
+        lambda model: sc.mediation(model, [tiny.ROWS[0][0]]).heads.mean,
+    ):
+        assert np.corrcoef(np.ravel(analyse(exact)), np.ravel(analyse(rounded)))[0, 1] > 0.95
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_training_works_under_autocast(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr("sparse_circuits.training.loop.has_fast_bf16", lambda device: True)
+    dense = tiny.load("llama", dtype=dtype)
+    sparse = sc.sparsify(dense, tmp_path, steps=3, batch=2, recompute=True)
+    assert sparse.card["quality"]["loss"] == pytest.approx(
+        sparse.card["quality"]["dense_loss"], abs=0.3
+    )
+    assert sc.attribute_edges(sparse, tiny.task(dense)).scores.any()
+
+
+@needs_cuda
+@pytest.mark.parametrize("gate", [None, "budget"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_cuda_gives_the_cpu_results(family, gate):
+    cpu, cuda = (tiny.load(family, gate, device=device) for device in ("cpu", "cuda"))
+    task = tiny.task(cpu)
+    circuit = sc.attribute_edges(cpu, task).top(60)
+    for analyse in (
+        lambda model: sc.explained_effect(model, task, ablation="mean").values,
+        lambda model: sc.patch_heads(model, replace(task, metric="prob-diff")).values,
+        lambda model: sc.attribute_edges(model, task).scores,
+        lambda model: sc.evaluate_circuit(model, task, circuit).metric,
+        lambda model: sc.mediation(model, [tiny.ROWS[0][0]]).heads.values,
+        lambda model: sc.head_statistics(model),
+        lambda model: sc.measure(model).loss,
+    ):
+        np.testing.assert_allclose(analyse(cuda), analyse(cpu), atol=1e-3)
+
+
+@needs_cuda
+def test_training_on_cuda_follows_the_cpu(tmp_path):
+    options = {"steps": 5, "batch": 3, "rehearse": ["ioi"]}
+    cpu, cuda = (
+        sc.sparsify(tiny.load(device=d), tmp_path / d, **options).card["quality"]
+        for d in ("cpu", "cuda")
+    )
+    assert cuda["density"] == pytest.approx(cpu["density"], rel=0.05)
+    assert cuda["loss"] == pytest.approx(cpu["loss"], abs=0.02)

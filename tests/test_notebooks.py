@@ -1,0 +1,154 @@
+"""Every notebook through papermill, on tiny models, and what the runner does when one fails."""
+
+import json
+
+import nbformat
+import pandas as pd
+import pytest
+
+import sparse_circuits as sc
+import tiny
+from sparse_circuits.cli import main
+from sparse_circuits.files import NOTEBOOKS
+from sparse_circuits.report import parameters, runner
+
+NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
+
+
+def figures(names, out, preset="quick", **values):
+    values = {"cache": out / "cache", "device": "cpu"} | values
+    flags = [part for key, value in values.items() for part in ("-p", key, str(value))]
+    return main(["figures", *names, "--preset", preset, "--out", str(out), *flags])
+
+
+def written(out, name):
+    return {path.suffix for path in out.glob(f"{name}.*")}
+
+
+def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_path):
+    olmo, pythia = (tiny.save(family, tmp_path / family) for family in ("olmo", "gpt_neox"))
+    sc.sparsify(olmo, tmp_path / "sparse-olmo", density=0.1, steps=2, batch=2)
+    values = {
+        "dense": folders[0],
+        "sparse": folders[1],
+        "second_dense": olmo,
+        "second_sparse": tmp_path / "sparse-olmo",
+        "models": f"{folders[0]},{pythia}",
+        "n_prompts": 3,
+        "second_n_prompts": 2,
+        "force": "true",
+    }
+    out = tmp_path / "out"
+    assert figures([], out, "paper", **values) == 0
+    for name in parameters.FIGURES:
+        assert written(out, name) == {".png", ".pdf", ".csv", ".json", ".ipynb", ".html"}
+
+    record = json.loads((out / "explained_effect.json").read_text())
+    panels, table = record["headline"]["panels"], pd.read_csv(out / "explained_effect.csv")
+    assert list(panels) == ["Greater Than", "IOI", "Docstring", "IOI Long"]
+    models = [sc.load_model(folder, device="cpu") for folder in folders]
+    expected = sc.compare(*models, sc.load_task("ioi", models[0], n=3))
+    assert panels["IOI"]["ratio"] == expected.ratio
+    assert table[table["panel"] == "IOI"]["mean"].tolist() == pytest.approx(
+        expected.to_frame()["mean"].tolist(), abs=1e-4
+    )
+    assert (record["version"], record["parameters"]["force"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("circuits", {"n_prompts": 2, "force": True}),
+        ("sparsify", {"steps": 2, "lengths": "16,64"}),
+        ("explore", {"n_prompts": 2, "force": True}),
+    ],
+)
+def test_the_other_notebooks_run(folders, tmp_path, name, values):
+    assert figures([name], tmp_path, dense=folders[0], sparse=folders[1], **values) == 0
+    assert written(tmp_path, name) >= {".csv", ".ipynb", ".html"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_committed_notebooks_are_clean_and_take_the_common_parameters(name):
+    assert {"seed", "device", "out", "cache"} <= parameters.declared(
+        NOTEBOOKS / f"{name}.ipynb"
+    ).keys()
+    for cell in nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4).cells:
+        for output in cell.get("outputs", []):
+            assert output.output_type in ("execute_result", "display_data")
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"n_prompt": 3}, "Did you mean 'n_prompts'"),
+        ({"n_prompts": "many"}, "must be a whole number"),
+        ({"n_prompts": 0}, "at least 1"),
+        ({"force": "maybe"}, "true or false"),
+        ({"threshold": 90}, "0.9 means 90%"),
+        ({"tasks": ""}, "is empty"),
+    ],
+)
+def test_a_bad_parameter_is_refused_before_any_work(tmp_path, capsys, values, message):
+    assert figures([], tmp_path / "out", **values) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_false_on_the_command_line_is_false():
+    planned = parameters.plan(
+        ["explained_effect"], "quick", None, [("force", "false"), ("tasks", "ioi")]
+    )
+    assert (planned["explained_effect"]["force"], planned["explained_effect"]["tasks"]) == (
+        False,
+        ["ioi"],
+    )
+
+
+def test_the_paper_preset_without_a_sparse_model_says_how_to_train_one(folders, tmp_path, capsys):
+    assert figures(["explained_effect"], tmp_path, "paper", second_dense=folders[0]) == 2
+    said = capsys.readouterr().err
+    assert f"sparse-circuits sparsify {folders[0]} --out" in said
+    assert "FLOP" in said
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "message"),
+    [
+        ("1 / 0", 1, "ZeroDivisionError"),
+        ("import os; os.kill(os.getpid(), 9)", 1, "was killed"),
+        (
+            "from sparse_circuits import InputError; raise InputError('Not so.')",
+            2,
+            "sparse-circuits: Not so.",
+        ),
+    ],
+)
+def test_a_failure_leaves_earlier_figures_untouched(
+    tmp_path, monkeypatch, capsys, ending, status, message
+):
+    sources = [
+        'out: str = ""',
+        "import os, pathlib\nfrom sparse_circuits import files, progress\nprogress.say('Halfway.')",
+        "pathlib.Path(os.environ[files.STAGING], 'broken.png').write_text('new')",
+        ending,
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    notebook.cells[0].metadata.tags, notebook.metadata.language_info = (
+        ["parameters"],
+        {"name": "python"},
+    )
+    nbformat.write(notebook, tmp_path / "broken.ipynb")
+    for module in (parameters, runner):
+        monkeypatch.setattr(module, "NOTEBOOKS", tmp_path)
+    monkeypatch.setattr("sparse_circuits.report.costs.check_feasible", lambda planned: None)
+    out = tmp_path / "out"
+    out.mkdir()
+    (out / "broken.png").write_text("old")
+    assert main(["figures", "broken", "--out", str(out)]) == status
+    said = capsys.readouterr().err
+    assert "Halfway." in said
+    assert message in said
+    assert "Traceback" not in said
+    assert (out / "broken.png").read_text() == "old"
+    assert not list(out.glob(".partial*"))

@@ -1,0 +1,88 @@
+"""Every result can be drawn and shown, and users' text stays text."""
+
+import io
+from dataclasses import replace
+
+import matplotlib.pyplot as plt
+import pandas as pd
+import pytest
+
+import sparse_circuits as sc
+import tiny
+from sparse_circuits.files import atomic
+from sparse_circuits.report.notebook import as_html
+from sparse_circuits.tables import write_table
+
+AWKWARD = r"$\nosuch{$ <b>"
+
+
+def results():
+    dense, sparse = (
+        replace(tiny.load("gpt2", gate), name=f"{AWKWARD}{gate}") for gate in (None, "budget")
+    )
+    task = replace(tiny.task(dense), name=AWKWARD, title=AWKWARD)
+    comparison, graph = sc.compare(dense, sparse, task), sc.attribute_edges(dense, task)
+    mass = sc.mediation(dense, [f"It cost {AWKWARD}"])
+    yield from [comparison, comparison.dense, comparison.dense.heads(), comparison.dense.scores]
+    yield from [
+        sc.patch_heads(dense, task),
+        mass,
+        mass.heads,
+        mass.links[0],
+        graph,
+        graph.top(30),
+        graph.top(0),
+    ]
+    yield from [
+        sc.evaluate_circuit(dense, task, graph.top(5)),
+        sc.faithfulness_curve(dense, task, graph),
+    ]
+    yield from [
+        sc.head_statistics(dense),
+        sc.relation_scores(dense, "copy-names"),
+        sc.salient_tokens(dense, (0, 0)),
+    ]
+    yield sc.measure(dense, ["Some text"])
+
+
+def test_every_result_draws_and_has_a_short_summary():
+    for result in results():
+        figure = sc.plot(result)
+        figure.savefig(io.BytesIO(), dpi=30)
+        assert figure.axes
+        assert isinstance(result, pd.DataFrame) or len(repr(result)) < 300
+        plt.close(figure)
+
+
+def test_a_comparison_is_drawn_from_its_numbers():
+    result = sc.compare(tiny.load(), tiny.load(gate="budget"), tiny.task(tiny.load()))
+    figure, ax = plt.subplots()
+    assert sc.plot(result, ax) is figure
+    dense, sparse, segment = ax.lines
+    assert dense.get_ydata().tolist() == result.dense.mean.tolist()
+    assert dense.get_marker() != sparse.get_marker()
+    assert sorted(segment.get_xdata()) == sorted(result.counts)
+    assert ax.texts[0].get_text() == f"{result.ratio:.1f}x"
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("Number of Heads Kept", "Explained Effect")
+    with pytest.raises(sc.InputError, match="Cannot plot"):
+        sc.plot("text")
+
+
+def test_text_stays_text_in_csv_and_html(tmp_path):
+    write_table(
+        tmp_path / "a.csv", pd.DataFrame({"name": ["=1+1", "@x", "fine"], "value": [-1, 2, 3]})
+    )
+    assert (tmp_path / "a.csv").read_text() == "name,value\n'=1+1,-1\n'@x,2\nfine,3\n"
+    assert "&lt;b&gt;" in as_html(AWKWARD)
+
+
+def test_a_failed_write_loses_nothing(tmp_path):
+    def fail():
+        with atomic(tmp_path / "file") as scratch:
+            scratch.write_text("half")
+            raise KeyboardInterrupt
+
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        fail()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -1,0 +1,141 @@
+"""Real models, against transformers and against numbers that other projects published."""
+
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+
+import sparse_circuits as sc
+import tiny
+from sparse_circuits.analysis.head_weights import reference_shares
+from sparse_circuits.models.loading import ADAPTERS
+from sparse_circuits.training.recipe import make_recipe
+from sparse_circuits.training.stages import read_stages
+
+TEXT = "When Mary and John went to the store, John gave a drink to"
+
+
+@pytest.mark.parametrize("name", ["gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M"])
+def test_dense_logits_match_transformers(name):
+    model = sc.load_model(name, device="cpu")
+    hf = transformers.AutoModelForCausalLM.from_pretrained(
+        model.source, revision=model.revision, dtype=torch.float32
+    )
+    ids = torch.tensor([model.encode(TEXT)])
+    assert model.is_fast
+    torch.testing.assert_close(model.logits(ids), hf(ids).logits, atol=1e-3, rtol=0)
+    if "Smol" in name:
+        with pytest.raises(sc.InputError, match="splits two-digit numbers"):
+            sc.load_task("greater-than", model)
+    else:
+        assert reference_shares(model)["global"] == pytest.approx(
+            0.246 if name == "gpt2" else 0.161, abs=0.001
+        )
+
+
+def test_the_transformer_lens_demo_is_reproduced(gpt2):
+    """From TransformerLens's exploratory analysis demo."""
+    task = sc.load_task(tiny.shared("reference/ioi_demo_prompts.json"), gpt2)
+    expected = pd.read_csv(tiny.shared("reference/ioi_demo_head_effects.csv"))
+    effects = sc.patch_heads(gpt2, task, direction="denoise")
+    clean, corrupt = effects.scores.clean.mean(), effects.scores.corrupt.mean()
+    assert (clean, corrupt) == pytest.approx((3.552, -3.552), abs=0.001)
+    recovered = effects.values.mean(0)[expected["layer"], expected["head"]] / (clean - corrupt)
+    assert len(expected) == 144
+    np.testing.assert_allclose(recovered, expected["recovered"], atol=0.002)
+
+
+def test_a_file_of_llama_ids_is_refused(gpt2):
+    with pytest.raises(sc.InputError, match="another tokenizer"):
+        sc.load_task(tiny.shared("reference/ioi_llama_ids.csv"), gpt2)
+
+
+def test_the_mib_circuit_loads_evaluates_and_is_written_back(gpt2, tmp_path):
+    path = tiny.shared("reference/mib_ioi_circuit.json")
+    circuit = sc.load_circuit(path)
+    circuit.to_json(tmp_path / "copy.json")
+    assert json.loads((tmp_path / "copy.json").read_text()) == json.loads(path.read_text()) | {
+        "version": 1
+    }
+    assert len(circuit) == 756
+    assert sc.evaluate_circuit(gpt2, sc.load_task("ioi", gpt2, n=8), circuit).faithfulness > 0.5
+
+
+def test_gpt2_output_spaces(gpt2):
+    frame = sc.head_statistics(gpt2, heads=[(0, 3), (11, 3)])
+    assert frame["output_space"].tolist() == pytest.approx([0.075, 0.264], abs=0.002)
+
+
+def test_the_shipped_model_is_sparse_and_keeps_its_skills(sparse_gpt2):
+    for name in ("ioi", "greater-than"):
+        assert sc.score_task(sparse_gpt2, sc.load_task(name, sparse_gpt2, n=40)).accuracy >= 0.9
+    card, quality = sparse_gpt2.card, sc.measure(sparse_gpt2)
+    assert quality.density == pytest.approx(card["quality"]["density"], rel=0.01)
+    assert quality.loss == pytest.approx(card["quality"]["loss"], abs=0.005)
+    assert [make_recipe(s["recipe"]) for s in card["stages"]] == [
+        make_recipe(s) for s in read_stages("sparse-gpt2")["stages"]
+    ]
+    assert sum(path.stat().st_size for path in (ADAPTERS / "sparse-gpt2").iterdir()) < 12e6
+
+
+def test_the_shipped_models_bridge_gives_its_logits(sparse_gpt2):
+    ids = torch.tensor([sparse_gpt2.encode(TEXT)])
+    torch.testing.assert_close(
+        sparse_gpt2.to_transformer_lens()(ids), sparse_gpt2.logits(ids), atol=1e-3, rtol=0
+    )
+
+
+def test_the_readme_example_runs(tmp_path, monkeypatch, folders):
+    (example,) = re.findall(r"```python\n(.*?)```", (tiny.ROOT / "README.md").read_text(), re.S)
+    monkeypatch.chdir(tmp_path)
+    small = example.replace("EleutherAI/pythia-160m", folders[0]).replace("steps=2000", "steps=2")
+    variables = {}
+    exec(small, variables)
+    assert variables["result"].ratio > 0
+    assert (tmp_path / "ioi.png").exists()
+
+
+@pytest.mark.slow
+def test_the_shipped_model_on_held_out_text(sparse_gpt2):
+    assert sc.measure(sparse_gpt2, tiny.shared("text/heldout.jsonl")).density <= 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "sparse_gpt2"])
+def test_fast_and_plain_paths_agree_on_real_models(request, name):
+    model = request.getfixturevalue(name)
+    task = sc.load_task("ioi", model, n=1)
+    fast, plain = (sc.patch_heads(model, task, plain=p).values for p in (False, True))
+    np.testing.assert_allclose(fast, plain, atol=1e-3)
+    fast, plain = (
+        sc.explained_effect(model, task, ranking="random", plain=p) for p in (False, True)
+    )
+    np.testing.assert_allclose(fast.mean, plain.mean, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_name_movers_copy_and_negative_ones_suppress(gpt2):
+    ranks = (
+        sc.relation_scores(gpt2, "copy-names")
+        .set_index(["layer", "head"])
+        .rank(ascending=False, method="min")
+    )
+    assert ranks["score"][[(9, 6), (9, 9), (10, 0)]].max() <= 144 / 4
+    assert ranks["suppression"][[(10, 7), (11, 10)]].max() <= 5
+
+
+@pytest.mark.slow
+def test_the_eap_ig_demo_is_reproduced(gpt2):
+    """From the Greater Than demo of EAP-IG (Hanna)."""
+    task = sc.load_task(tiny.shared("reference/greater_than_data.csv"), gpt2)
+    scores = sc.score_task(gpt2, task)
+    assert (scores.clean.mean(), scores.corrupt.mean()) == pytest.approx(
+        (0.8143, -0.4566), abs=0.001
+    )
+    for method, expected in (("eap-ig", 0.745), ("eap", 0.656)):
+        circuit = sc.attribute_edges(gpt2, task, method).top(200)
+        assert sc.evaluate_circuit(gpt2, task, circuit).metric == pytest.approx(expected, abs=0.02)
