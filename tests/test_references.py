@@ -62,7 +62,15 @@ def test_the_mib_circuit_loads_evaluates_and_is_written_back(gpt2, tmp_path):
         "version": 1
     }
     assert len(circuit) == 756
-    assert sc.evaluate_circuit(gpt2, sc.load_task("ioi", gpt2, n=8), circuit).faithfulness > 0.5
+    task = sc.load_task("ioi", gpt2, n=8)
+    assert 0 < sc.evaluate_circuit(gpt2, task, circuit).faithfulness < 1
+    # It is faithful where the corrupt prompt only swaps the subject, and keeps both names.
+    swapped = [
+        {"corrupt": row.answers[0].join(row.clean.rsplit(row.wrong_answers[0], 1))}
+        for row in task.to_frame().itertuples()
+    ]
+    task = sc.load_task([p.row | new for p, new in zip(task.pairs, swapped, strict=True)], gpt2)
+    assert sc.evaluate_circuit(gpt2, task, circuit).faithfulness == pytest.approx(1, abs=0.15)
 
 
 def test_gpt2_output_spaces(gpt2):
@@ -138,4 +146,6 @@ def test_the_eap_ig_demo_is_reproduced(gpt2):
     )
     for method, expected in (("eap-ig", 0.745), ("eap", 0.656)):
         circuit = sc.attribute_edges(gpt2, task, method).top(200)
-        assert sc.evaluate_circuit(gpt2, task, circuit).metric == pytest.approx(expected, abs=0.02)
+        metric = sc.evaluate_circuit(gpt2, task, circuit).metric
+        print(f"{method}: {len(circuit)} circuit edges give {metric:.4f}")
+        assert metric == pytest.approx(expected, abs=0.02)

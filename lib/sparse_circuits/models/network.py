@@ -91,8 +91,11 @@ class Block:
 
     def finish(self, resid: Tensor, z: Tensor) -> Tensor:
         """The layer's output, from its input [..., width] and its heads' z [..., head, d_head]."""
-        mid = resid + self.maps["out"](z.flatten(-2))
-        return mid + self.mlp(resid if self.parallel else mid)
+        written = self.maps["out"](z.flatten(-2))
+        if self.parallel:  # in transformers' order: Pythia's large activations show the rounding
+            return self.mlp(resid) + written + resid
+        mid = resid + written
+        return mid + self.mlp(mid)
 
 
 @dataclass(frozen=True)
