@@ -59,7 +59,7 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     ("name", "values"),
     [
         ("circuits", {"n_prompts": 2, "force": True}),
-        ("sparsify", {"steps": 2, "lengths": "16,64"}),
+        ("sparsify", {"steps": 2, "n_prompts": 2, "lengths": "16,64"}),
         ("explore", {"n_prompts": 2, "force": True}),
     ],
 )

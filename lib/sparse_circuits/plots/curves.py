@@ -7,13 +7,25 @@ import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patheffects import withStroke
 
 from ..results.curves import Comparison, Curve
 from ..results.graph import FaithfulnessCurve
 from ..results.heads import EffectCurve
 from ..results.mass import Mass
-from .style import BLUE, GREEN, GREY, ORANGE, PINK, TAN, captioned, log_x, panels, plain, styled
+from .style import (
+    BLUE,
+    GREEN,
+    GREY,
+    HALO,
+    ORANGE,
+    PINK,
+    TAN,
+    captioned,
+    log_x,
+    panels,
+    plain,
+    styled,
+)
 
 # The sparse curve is the lighter one and carries dots, so the two differ without colour.
 DOTTED: dict[str, Any] = {"marker": "o", "markersize": 5.5, "markevery": 0.09}
@@ -44,7 +56,7 @@ def draw_curve(
 def _join(result: Comparison[Any], ax: Axes) -> None:
     """The dashed segment between the curves, labelled with the ratio and the two counts."""
     dense, sparse = result.counts
-    level, halo = result.threshold, [withStroke(linewidth=3, foreground="white")]
+    level = result.threshold
     ax.plot([sparse, dense], [level, level], "k--", marker="|", markersize=9, linewidth=1.4)
     on_right = (ax.transData + ax.transAxes.inverted()).transform((max(dense, sparse), level))[0]
     side = 1 if on_right < 0.62 else -1
@@ -62,7 +74,7 @@ def _join(result: Comparison[Any], ax: Axes) -> None:
             ha="left" if side > 0 else "right",
             size=size,
             weight=weight,
-            path_effects=halo,
+            path_effects=HALO,
         )
 
 
@@ -86,12 +98,10 @@ def draw_mass(mass: Mass, ax: Axes) -> None:
 @styled
 def explained_effect_figure(results: Sequence[Comparison[Any]], caption: str = "") -> Figure:
     """A panel for each task. A second pair of models takes green and pink."""
-    axes = panels(len(results), 4.6 if len(results) < 3 else 3.5, 3.7)
+    axes = panels(len(results), 4.6 if len(results) < 3 else 3.5, 3.7, sharey=True)
     for result, ax in zip(results, axes, strict=True):
         is_first_pair = result.dense.model == results[0].dense.model
         draw_comparison(result, ax, (BLUE, TAN) if is_first_pair else (GREEN, PINK))
-        if ax is not axes[0]:
-            ax.set_ylabel("")
     return captioned(axes[0], caption)
 
 
@@ -105,10 +115,11 @@ def cumulative_mass_figure(
         if control and control.links:
             curve = getattr(control, name)
             ax.plot(curve.x, curve.mean, color=GREY, linewidth=1, label=plain(control.model))
-        labels = f"Non Sparse ({result.dense.model})", f"Sparse ({result.sparse.model})"
+        labels = f"Non Sparse {result.dense.model}", result.sparse.model
         draw_comparison(result, ax, (BLUE, ORANGE), labels)
         ax.set_title("")
         ax.set_title(result.title, loc="left", weight="bold")
         ax.grid(alpha=0.25)
+        ax.set_ylim(0, 1.04)
     axes[0].legend().remove()
     return captioned(axes[0], caption)

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ..results.heads import Effects, Scores
-from .style import BLUE, ORANGE, TAN, captioned, figure_of, panels, plain, styled
+from .style import BLUE, HALO, ORANGE, TAN, captioned, figure_of, panels, plain, styled
 
 STATISTICS: dict[str, Any] = {  # column: label, colour, line, the least top of the axis
     "input_skewness": ("Input Skewness", BLUE, {"linestyle": "-"}, 2.0),
@@ -69,9 +69,10 @@ def draw_statistics(frame: pd.DataFrame, ax: Axes) -> None:
     ):
         sns.lineplot(frame, x="layer", y=column, ax=axis, color=colour, seed=0, **line)
         low, high = axis.dataLim.intervaly
-        axis.set_ylim(min(0, 1.05 * low), max(top, 1.05 * high))
+        axis.set_ylim(min(-0.03 * top, 1.05 * low), max(top, 1.05 * high))
         axis.set_ylabel(label, color=colour)
         axis.tick_params(axis="y", colors=colour)
+        axis.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     for name in ("global", "specific"):
         if name in frame.attrs:
             level = frame.attrs[name]
@@ -84,6 +85,7 @@ def draw_statistics(frame: pd.DataFrame, ax: Axes) -> None:
                 textcoords="offset points",
                 ha="right",
                 size=10,
+                path_effects=HALO,
             )
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set_title(plain(frame.attrs.get("model", "")))

@@ -11,12 +11,14 @@ import matplotlib.pyplot as plt
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import StrMethodFormatter
 
 Arguments = ParamSpec("Arguments")
 
 BLUE, TAN, GREEN, PINK = "#1f5fa8", "#d2a05a", "#2a7a4b", "#e58ab4"
 ORANGE, GREY = "#ee8a22", "#8a8a8a"
+HALO = [withStroke(linewidth=3, foreground="white")]  # keeps a label readable on top of a curve
 
 
 def plain(text: object) -> str:
