@@ -6,11 +6,11 @@ import sys
 
 import pandas as pd
 import pytest
-import transformers
 
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
+from sparse_circuits.report.costs import Size
 
 
 def test_help_imports_nothing_heavy():
@@ -61,8 +61,7 @@ def test_an_unwritable_folder_is_refused_first(tmp_path, capsys):
 
 
 def test_a_dry_run_needs_only_configurations(folders, tmp_path, capsys, monkeypatch):
-    transformers.OlmoConfig().save_pretrained(tmp_path / "7b")
-    values = {"dense": folders[0], "sparse": folders[1], "second_dense": tmp_path / "7b"}
+    values = {"dense": folders[0], "sparse": folders[1]}
     flags = [part for key, value in values.items() for part in ("-p", key, str(value))]
     command = [
         "figures",
@@ -78,5 +77,12 @@ def test_a_dry_run_needs_only_configurations(folders, tmp_path, capsys, monkeypa
     assert not (tmp_path / "out").exists()
 
     monkeypatch.setattr("sparse_circuits.models.hardware.free_bytes", lambda device: 40 * 2**30)
-    assert main([*command, "-p", "second_sparse", str(tmp_path / "7b")]) == 2
+    assert main([*command, "-p", "second_sparse", "allenai/OLMo-7B-hf"]) == 2
     assert "needs 52.3 GiB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("gpt2-xl", 1.558), ("pythia-6.9b", 6.857), ("olmo-7b", 6.888)]
+)
+def test_the_paper_models_have_their_published_sizes(name, billions):
+    assert Size.of(name).parameters / 1e9 == pytest.approx(billions, abs=0.001)

@@ -4,7 +4,6 @@ import platform
 import shutil
 import subprocess
 import sys
-import urllib.request
 import venv
 from pathlib import Path
 
@@ -14,17 +13,17 @@ LOCK = ROOT / "requirements.lock"
 CPU_BUILDS = "https://download.pytorch.org/whl/cpu"  # PyTorch's own builds without CUDA
 
 
-def pip(*arguments: object) -> bool:
+def pip(*arguments: object, quiet: bool = False) -> bool:
     command = [PYTHON, "-m", "pip", "install", "--disable-pip-version-check", *arguments]
-    return subprocess.run(list(map(str, command)), cwd=ROOT).returncode == 0
+    return subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=quiet).returncode == 0
 
 
-def reachable(url: str) -> bool:
-    try:
-        urllib.request.urlopen(url, timeout=10).close()
-    except OSError:
-        return False
-    return True
+def install_cpu_build(torch: str) -> None:
+    """On Linux the default build of torch brings gigabytes of CUDA, of no use without a GPU."""
+    print("Installing the CPU build of torch.", flush=True)
+    wanted = ["--no-deps", f"{torch}+cpu"]
+    if not (pip(*wanted, quiet=True) or pip(*wanted, "--retries", "1", "-i", CPU_BUILDS)):
+        print("No CPU build is within reach, so the default build of torch will be installed.")
 
 
 def main() -> None:
@@ -36,10 +35,8 @@ def main() -> None:
     if not PYTHON.with_name("pip").exists():
         venv.create(ROOT / ".venv", with_pip=True, symlinks=True)
     torch = next(line for line in LOCK.read_text().splitlines() if line.startswith("torch=="))
-    # On Linux the default build of torch brings gigabytes of CUDA, of no use without a GPU.
     if sys.platform == "linux" and not shutil.which("nvidia-smi"):
-        if not (reachable(f"{CPU_BUILDS}/torch/") and pip("--no-deps", "-i", CPU_BUILDS, torch)):
-            print("PyTorch's CPU builds are out of reach; taking the build that pip finds.")
+        install_cpu_build(torch)
     if not (pip("-r", LOCK) and pip("--no-deps", "--no-build-isolation", "-e", ".")):
         sys.exit("The set-up failed; pip's message is above. Repeating the command resumes it.")
 

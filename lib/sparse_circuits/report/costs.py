@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..errors import InputError
 from ..files import DATA, read_json
 from ..models.hardware import check_room, device_name, matmul_flops, pick_device, pick_dtype
-from ..models.loading import adapter_folder, base_of, outline, resolve
+from ..models.loading import KNOWN, adapter_folder, base_of, outline, resolve
 from ..models.model import linear_flops
 from ..progress import duration
 from ..training.recipe import make_recipe
@@ -35,7 +37,12 @@ class Size:
     @classmethod
     def of(cls, model: str) -> "Size":
         adapter = adapter_folder(model)
-        hf = outline(*(resolve(*base_of(adapter)) if adapter else resolve(model)))
+        source, revision = resolve(*base_of(adapter)) if adapter else resolve(model)
+        if sizes := KNOWN.get(source, {}).get("sizes"):  # the paper preset is costed offline
+            with torch.device("meta"):
+                hf = AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes))
+        else:
+            hf = outline(source, revision)
         config, (vocab, width) = (
             hf.config.get_text_config(),
             hf.get_output_embeddings().weight.shape,
@@ -86,7 +93,7 @@ def training_advice(dense: str, device: str) -> str:
         f"There is no sparse {dense} yet. Train one with\n"
         f"  sparse-circuits sparsify {dense} --out {out}{options}\n"
         f"(an estimated {flops:.1e} FLOP, or {duration(seconds)} in float32 on "
-        f"{device_name(chosen)}), then give its folder with -p second_sparse FOLDER."
+        f"{device_name(chosen)}), then give the folder that it names with -p second_sparse."
     )
 
 
