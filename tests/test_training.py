@@ -127,24 +127,37 @@ def stop_after(monkeypatch, steps):
     monkeypatch.setattr(loop, "rate_factor", factor)
 
 
+STOPS_AT_STEP_7 = """
+import sys
+from sparse_circuits.cli import main
+from sparse_circuits.training import loop
+
+def factor(recipe, step, real=loop.rate_factor):
+    if step == 7:
+        raise KeyboardInterrupt
+    return real(recipe, step)
+
+loop.rate_factor = factor
+assert main(sys.argv[1:]) == 130
+"""
+
+
 @pytest.mark.parametrize("gate", ["budget", "paper"])
-def test_two_processes_resume_one_and_give_its_result(folders, tmp_path, monkeypatch, gate):
-    extra = [
-        "--steps",
-        "10",
-        "--gate",
-        gate,
-        "--checkpoint-every",
-        "2",
-        "--rehearse",
-        "ioi",
-        "--dtype",
-        "float64",
-    ]
-    assert main(command(folders[0], tmp_path / "one", *extra)) == 0
-    stop_after(monkeypatch, 2)
-    assert main(command(folders[0], tmp_path / "two", *extra)) == 130
-    subprocess.run([*tiny.launcher(2), *command(folders[0], tmp_path / "two", *extra)], check=True)
+def test_two_processes_give_one_result_and_share_checkpoints(folders, tmp_path, monkeypatch, gate):
+    """One process starts and two go on. They finish, or stop and leave the rest to one."""
+    extra = f"--steps 10 --gate {gate} --checkpoint-every 2 --rehearse ioi --dtype float64".split()
+    whole, relay = (command(folders[0], tmp_path / name, *extra) for name in ("one", "two"))
+    assert main(whole) == 0
+    with monkeypatch.context() as patch:
+        stop_after(patch, 2)
+        assert main(relay) == 130
+    if gate == "budget":
+        subprocess.run([*tiny.launcher(2), *relay], check=True)
+    else:
+        (tmp_path / "stop.py").write_text(STOPS_AT_STEP_7)
+        subprocess.run([*tiny.launcher(2)[:-2], tmp_path / "stop.py", *relay], check=True)
+        assert len(pd.read_csv(tmp_path / "two" / "log.csv")) == 6
+        assert main(relay) == 0
     torch.testing.assert_close(
         weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=1e-3
     )

@@ -75,8 +75,8 @@ def _jobs(name: str, p: Mapping[str, Any]) -> Iterator[tuple[str, list[Size], fl
             curve = p["grid"] + 20 if p["grid"] else heads / 2
             tokens = sum(CHANGED_TOKENS.get(task, 42) for task in p[f"{prefix}tasks"])
             flops += round(prompts * tokens * (ranking + curve) * size.blocks)
-        else:  # the other notebooks, roughly: a hundred passes over a 20-token prompt
-            flops += prompts * 20 * 100 * size.blocks
+        else:  # roughly so many passes over a 20-token prompt
+            flops += prompts * 20 * (16 if name == "cumulative_mass" else 100) * size.blocks
         yield dense, pair, 2 * flops
 
 
