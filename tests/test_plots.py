@@ -4,6 +4,7 @@ import io
 from dataclasses import replace
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -11,6 +12,7 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits.files import atomic
 from sparse_circuits.report.notebook import as_html
+from sparse_circuits.results.curves import Curve
 from sparse_circuits.tables import write_table
 
 AWKWARD = r"$\nosuch{$ <b>"
@@ -86,3 +88,10 @@ def test_a_failed_write_loses_nothing(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fail()
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_wide_band_does_not_squash_the_curve():
+    values = np.array([[0, 9, 1], [0, -8, 1.0]])
+    figure = sc.plot(Curve("m", "heads", np.arange(3), values, np.arange(2), 2))
+    figure.draw_without_rendering()
+    assert figure.axes[0].get_ylim() == pytest.approx((-0.3, 1.3), abs=0.1)

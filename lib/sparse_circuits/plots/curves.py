@@ -7,6 +7,7 @@ import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import AutoLocator
 
 from ..results.curves import Comparison, Curve
 from ..results.graph import FaithfulnessCurve
@@ -38,7 +39,12 @@ def draw_curve(
     shown = curve.x > 0 if is_log else np.full(len(curve.x), True)
     label = plain(label or curve.model)
     sns.lineplot(x=curve.x[shown], y=curve.mean[shown], ax=ax, color=colour, label=label, **line)
-    ax.fill_between(curve.x[shown], *curve.band[:, shown], color=colour, alpha=0.2, linewidth=0)
+    # A very wide band runs out of the frame, so that it does not squash the curve.
+    band, frame = curve.band[:, shown], ax.dataLim.frozen()
+    ax.fill_between(curve.x[shown], *band, color=colour, alpha=0.2, linewidth=0)
+    ax.dataLim.intervaly = frame.intervaly
+    reach = np.clip([band.min(), band.max()], curve.mean.min() - 0.3, curve.mean.max() + 0.3)
+    ax.update_datalim([(curve.x[-1], y) for y in reach], updatex=False)
     if is_log:
         log_x(ax)
     if isinstance(curve, EffectCurve):
@@ -47,7 +53,10 @@ def draw_curve(
         ax.set(xlabel="Circuit Edges Kept (log scale)", ylabel="Faithfulness")
     else:
         ax.set(xlabel="Sorted Index" + " (log scale)" * is_log, ylabel="Mean Cumulative Mass")
-    ax.set_yticks(np.linspace(0, 1, 6))
+    if ax.dataLim.height < 2.5:
+        ax.set_yticks(np.linspace(0, 1, 6))
+    else:
+        ax.yaxis.set_major_locator(AutoLocator())
     ax.margins(x=0.01)
     ax.legend(loc="lower right", frameon=False)
     sns.despine(ax=ax)

@@ -24,15 +24,13 @@ INPUTS: dict[str, Any] = {
 def draw_link(link: Link, ax: Axes, threshold: float = 0.9) -> None:
     """Each attention edge runs from its key, below its layer, to its query, above it."""
     edges = link.edges[link.edges["mass"].cumsum().shift(fill_value=0) < threshold]
-    for rank, edge in enumerate(edges.to_dict("records")):
+    for edge in edges.to_dict("records"):
         x, y = (edge["key"], edge["query"]), (edge["layer"] - 0.5, edge["layer"] + 0.5)
         strength = np.sqrt(edge["mass"])
         colour, line = (BLUE, "-") if edge["share"] > 0 else (ORANGE, "--")
         ax.plot(
             x, y, line, color=colour, linewidth=0.4 + 6 * strength, alpha=min(1, 0.2 + 2 * strength)
         )
-        if rank < 3:
-            ax.text(np.mean(x), edge["layer"] + 0.15, f"{edge['layer']}.{edge['head']}", size=9)
     for name, (layer, position, _), marker in (
         ("source", link.source, "o"),
         ("target", link.target, "*"),
@@ -40,12 +38,17 @@ def draw_link(link: Link, ax: Axes, threshold: float = 0.9) -> None:
         ax.plot(position, layer + 0.5, marker, color="black", markersize=11, label=f"{name} neuron")
     ax.plot([], [], "-", color=BLUE, label="positive share")
     ax.plot([], [], "--", color=ORANGE, label="negative share")
-    ax.set_xticks(range(len(link.tokens)), map(plain, link.tokens), rotation=60, ha="right", size=9)
+    first = link.source[1]  # nothing before the source can carry the link
+    labels = [plain(token) for token in link.tokens[first:]]
+    ax.set_xticks(range(first, len(link.tokens)), labels, rotation=45 * (len(labels) > 8))
+    ax.set_xlabel(plain(f"after “{''.join(link.tokens[1:first])[-70:]}”") if first > 1 else "")
+    heads = link.edges.groupby(["layer", "head"])["mass"].sum().nlargest(3).index
+    leading = "top heads: " + ", ".join(f"{layer}.{head}" for layer, head in heads)
     title = (
         f"{link.model}: {len(edges):,} attention edges carry {edges['mass'].sum():.0%} of this link"
     )
     ax.set(ylabel="layer", title=plain(title))
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=9)
+    ax.legend(title=leading, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     ax.grid(axis="x", alpha=0.25)
     sns.despine(ax=ax)
 

@@ -59,7 +59,7 @@ class Explorer:
         )
         self.status, self.summary = widgets.HTML(), widgets.HTML()
         self.curves, self.attention = (
-            widgets.Image(layout={"max_width": "95%", "object_fit": "scale-down"}) for _ in range(2)
+            widgets.Image(layout={"max_width": "95%", "align_self": "flex-start"}) for _ in range(2)
         )
 
         typed = widgets.VBox(list(self.typed.values()), layout={"display": "none"})
