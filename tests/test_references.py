@@ -132,8 +132,8 @@ def test_name_movers_copy_and_negative_ones_suppress(gpt2):
         .set_index(["layer", "head"])
         .rank(ascending=False, method="min")
     )
-    assert ranks["score"][[(9, 6), (9, 9), (10, 0)]].max() <= 144 / 4
-    assert ranks["suppression"][[(10, 7), (11, 10)]].max() <= 5
+    assert ranks["score"][[(9, 6), (9, 9), (10, 0)]].max() <= 10
+    assert ranks["suppression"][[(10, 7), (11, 10)]].max() <= 2
 
 
 @pytest.mark.slow

@@ -69,7 +69,8 @@ def draw_statistics(frame: pd.DataFrame, ax: Axes) -> None:
     ):
         sns.lineplot(frame, x="layer", y=column, ax=axis, color=colour, seed=0, **line)
         low, high = axis.dataLim.intervaly
-        axis.set_ylim(min(-0.03 * top, 1.05 * low), max(top, 1.05 * high))
+        top = max(top, 1.05 * high)
+        axis.set_ylim(min(-0.09 * top, 1.05 * low), top)
         axis.set_ylabel(label, color=colour)
         axis.tick_params(axis="y", colors=colour)
         axis.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
@@ -80,7 +81,7 @@ def draw_statistics(frame: pd.DataFrame, ax: Axes) -> None:
             twin.annotate(
                 f"{name.title()} head",
                 (0.98, level),
-                (0, 3),
+                (0, 3 if name == "global" else -12),
                 xycoords=twin.get_yaxis_transform(),
                 textcoords="offset points",
                 ha="right",
