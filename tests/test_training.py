@@ -88,11 +88,17 @@ def test_the_controller_reaches_a_density(tmp_path):
 
 
 def test_the_multiplier_holds_the_papers_gate_at_a_loss(tmp_path):
-    settings = SMALL | {"gate_bias": 3.0, "rate": 0.01, "pool": 200, "passes": 1}
+    settings = SMALL | {"gate_bias": 3.0, "rate": 0.01, "pool": 200}
     sc.sparsify(dense(), tmp_path, gate="paper", loss_gap=0.25, steps=200, **settings)
     log = pd.read_csv(tmp_path / "log.csv")
     assert log["density"].tail(40).mean() < log["density"].iloc[0] / 2
     assert log["loss_gap"].tail(60).mean() == pytest.approx(0.25, abs=0.06)
+
+
+@pytest.mark.parametrize("settings", [{"gate": "paper", "density": 0.1}, {"loss_gap": 0.1}])
+def test_next_token_loss_is_taken_on_fresh_text(settings):
+    recipe = make_recipe(settings)
+    assert (recipe.passes, recipe.temperature) == (1, 1)
 
 
 def command(model, out, *extra):

@@ -1,14 +1,19 @@
 """The few things that every notebook needs beyond the analyses."""
 
+import hashlib
 import html
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from IPython.display import display
 
+from .. import training
+from ..analysis.chunks import code_version
 from ..files import NOTEBOOKS, writable_folder
+from ..models.model import Model
 from ..progress import show_warnings_plainly
 from .parameters import check_value, declared
 
@@ -23,6 +28,13 @@ def start(name: str, variables: Mapping[str, Any]) -> dict[str, Any]:
     parameters = {key: check_value(key, kind, variables[key]) for key, (kind, _) in kinds.items()}
     writable_folder(parameters["out"])
     return parameters
+
+
+def run_folder(cache: str, dense: Model, settings: Mapping[str, Any]) -> Path:
+    """Where a notebook's training run lives. Other weights, settings or code give another."""
+    code = [path.read_bytes() for path in sorted(Path(training.__file__).parent.glob("*.py"))]
+    key = repr((code_version(), code, dense.digest, sorted(settings.items())))
+    return Path(cache, f"training-{hashlib.sha256(key.encode()).hexdigest()[:16]}")
 
 
 def as_html(text: object) -> str:

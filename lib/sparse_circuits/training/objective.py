@@ -25,6 +25,9 @@ from .batches import Batch, seed_for
 from .recipe import Recipe
 
 
+FIRST_MULTIPLIER = {"budget": 0.05, "paper": 3.0}  # their penalties differ in scale
+
+
 class Reading(NamedTuple):
     """What one step measured. Density and loss gap leave the rehearsal rows out."""
 
@@ -110,7 +113,7 @@ class Controller:
     update; the proportional part damps the swings that it makes on batches this small.
     """
 
-    integral: float = math.log(0.05)
+    integral: float
     error: float = 0.0  # smoothed; positive where the model should get sparser
     first_density: float | None = None
 

@@ -69,6 +69,9 @@ def make_recipe(settings: dict[str, Any]) -> Recipe:
     defaults = dict(GATE_DEFAULTS[gate])
     if targets:
         defaults |= {"density": None, "loss_gap": None}
+    if gate == "paper" or targets == ["loss_gap"]:
+        # Next-token loss means little on text that was seen before, or sampled too cold.
+        defaults |= {"passes": 1, "temperature": 1.0}
     if "rank" in settings and settings["rank"] is None:
         defaults["rate"] = 1e-4  # a full matrix moves much further per step than a LoRA
     given = {k: v for k, v in settings.items() if v is not None or k not in defaults}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -24,7 +25,7 @@ from ..tasks.loading import load_task
 from .batches import POOL, Batches
 from .checkpoints import CHECKPOINT, LOG, State
 from .loop import make_optimiser, train
-from .objective import Controller
+from .objective import FIRST_MULTIPLIER, Controller
 from .recipe import Recipe, make_recipe
 
 RUN = "run.json"
@@ -85,7 +86,8 @@ def sparsify(
     }
     with _claim(folder, json.loads(json.dumps(identity))):
         if not (folder / adapters.CARD).exists():
-            controller = Controller(stages[-1]["log_multiplier"]) if stages else Controller()
+            fresh = math.log(FIRST_MULTIPLIER[recipe.gate])
+            controller = Controller(stages[-1]["log_multiplier"] if stages else fresh)
             log = pd.read_csv(start / LOG) if start and (start / LOG).exists() else None
             state = State(adapter, make_optimiser(adapter, recipe), controller, log)
             if (folder / CHECKPOINT).exists():
