@@ -54,7 +54,7 @@ def test_analyses_take_bfloat16_weights():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_training_works_under_autocast(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr("sparse_circuits.training.loop.has_fast_bf16", lambda device: True)
+    monkeypatch.setattr("sparse_circuits.training.precision.has_fast_bf16", lambda device: True)
     dense = tiny.load("llama", dtype=dtype)
     sparse = sc.sparsify(dense, tmp_path, steps=3, batch=2, recompute=True)
     assert sparse.card["quality"]["loss"] == pytest.approx(

@@ -14,7 +14,7 @@ import tiny
 from sparse_circuits.cli import main
 from sparse_circuits.models.adapters import Adapter
 from sparse_circuits.tensors import read_tensors
-from sparse_circuits.training import loop, objective
+from sparse_circuits.training import loop, objective, precision
 from sparse_circuits.training.batches import Batches
 from sparse_circuits.training.recipe import make_recipe
 from sparse_circuits.training.stages import read_stages
@@ -43,6 +43,7 @@ def test_every_family_trains_and_reloads(tmp_path, family, gate):
     assert torch.equal(dense(family).logits(IDS), before)
     assert reloaded.card["quality"]["density"] == sc.measure(reloaded).density
     assert reloaded.card["tokens_seen"] == 3 * 4 * 32
+    assert len({(tmp_path / f).stat().st_mode for f in ("weights.safetensors", "card.json")}) == 1
 
 
 @pytest.mark.parametrize("rank", [3, None])
@@ -78,6 +79,16 @@ def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
         (theirs.exp() * (theirs - ours)).sum(-1).mean().item(), rel=0.1
     )
     assert density.item() == pytest.approx(opened / (4 * 12 * 32 * 33 / 2))
+
+
+def test_the_bfloat16_working_copy_predicts_what_the_model_does(gpt2, monkeypatch):
+    monkeypatch.setattr(precision, "has_fast_bf16", lambda device: True)
+    ids = torch.tensor([gpt2.encode("When Mary and John went to the store, John gave a drink to")])
+    network = precision.working_copy(gpt2.network)
+    with precision.autocast(network):
+        ours = network.unembed(network.hidden(ids)).log_softmax(-1)
+    theirs = gpt2.logits(ids).log_softmax(-1)
+    assert 0 < (theirs.exp() * (theirs - ours)).sum(-1).mean() < 2e-3
 
 
 def test_the_controller_reaches_a_density(tmp_path):

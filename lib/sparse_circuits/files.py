@@ -49,7 +49,10 @@ def atomic(path: PathLike) -> Iterator[Path]:
         raise InputError(f"{target} is a folder. Give the name of a file.")
     scratch = writable_folder(target.parent) / f".partial-{uuid.uuid4().hex[:8]}-{target.name}"
     try:
+        scratch.touch()
+        mode = scratch.stat().st_mode
         yield scratch
+        scratch.chmod(mode)  # safetensors would leave a file that only its owner can read
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(target)

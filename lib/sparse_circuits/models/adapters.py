@@ -48,7 +48,7 @@ class Updated(nn.Module):
         self.base, self.update = base, update
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, update = x.flatten(0, -2), self.update
+        rows, update = x.flatten(0, -2).to(weight(self.base).dtype), self.update
         frozen_bias: Any = self.base.bias
         bias = update.bias if frozen_bias is None else update.bias + frozen_bias
         if update.rank is None:

@@ -89,10 +89,13 @@ def in_batches(work: Callable[[slice], Value], count: int, size: int) -> Iterato
 
 
 @functools.cache
-def matmul_flops(device: torch.device, seconds: float = 0.2) -> float:
-    """The best float32 matrix-multiply rate seen in a short trial, for time estimates."""
+def matmul_flops(
+    device: torch.device, dtype: torch.dtype = torch.float32, seconds: float = 0.2
+) -> float:
+    """The best matrix-multiply rate seen in a short trial, for time estimates."""
     n = 4096 if device.type == "cuda" else 1024
-    matrix, best, end = torch.ones(n, n, device=device), float("inf"), time.monotonic() + seconds
+    matrix = torch.randn(n, n, generator=torch.Generator()).to(device, dtype)
+    best, end = float("inf"), time.monotonic() + seconds
     while best == float("inf") or time.monotonic() < end:
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()

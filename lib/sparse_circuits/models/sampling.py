@@ -25,13 +25,17 @@ def sample(
         rotation = network.rotation(layout.queries)
         for layer, block in enumerate(network.blocks):
             fields = block.project(resid, rotation)._asdict()
+            if resid.is_cpu:  # where one query attends twice as fast without autocast's bfloat16
+                fields |= {name: fields[name].to(resid.dtype) for name in "qkv"}
             for name in ("k", "v", "key_term"):
                 if (new := fields[name]) is not None:
                     if start == 0:
                         cache[layer, name] = new.new_empty(batch, length, *new.shape[2:])
                     cache[layer, name][:, start:stop] = new
                     fields[name] = cache[layer, name][:, :stop]
-            resid = block.finish(resid, attend(Projections(**fields), layout, block.gate).z)
+            with torch.autocast("cpu", enabled=False):
+                z = attend(Projections(**fields), layout, block.gate).z
+            resid = block.finish(resid, z)
         states.append(network.final_norm(resid))
         if stop < length:  # inverting the distribution function is far faster than multinomial
             running = network.unembed(states[-1][:, -1]).div_(temperature).softmax(-1).cumsum_(-1)

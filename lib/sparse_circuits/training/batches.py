@@ -22,6 +22,7 @@ from ..progress import bar
 from ..tasks.templates import draw_rows
 from ..tensors import read_tensors, write_tensors
 from ..texts import read_texts
+from .precision import autocast, working_copy
 from .recipe import Recipe
 
 POOL = "pool.safetensors"
@@ -77,7 +78,7 @@ def text_rows(model: Model, text: Any, context: int) -> Iterator[list[int]]:
 class Batches:
     def __init__(self, model: Model, recipe: Recipe, text: Any, folder: Path, stage: int) -> None:
         self.model, self.recipe, self.file = model, recipe, folder / POOL
-        self.stage = stage
+        self.network, self.stage = working_copy(model.network), stage
         self.seed = (recipe.seed, stage)  # a later stage never repeats an earlier one's samples
         for skill in recipe.rehearse:
             check_choice("skill to rehearse", skill, rehearsal_skills())
@@ -106,7 +107,7 @@ class Batches:
 
     @torch.no_grad()
     def _gather(self, index: int) -> dict[str, Tensor]:
-        model, recipe = self.model, self.recipe
+        model, recipe, network = self.model, self.recipe, self.network
         count = self._pool_steps(index) * recipe.text_rows
         given = torch.full((count, 1), model.bos) if self.rows is None else self._read(index)
         parts = list(enumerate(given.split(max(1, TOKENS_AT_ONCE // recipe.context))))
@@ -115,7 +116,8 @@ class Batches:
             done = []
             for number, start in bar(mine, "Gathering text", leave=False):
                 rng, start = rng_for(self.seed, "text", index, number), start.to(model.device)
-                ids, states = sample(model.network, start, recipe.context, recipe.temperature, rng)
+                with autocast(network):
+                    ids, states = sample(network, start, recipe.context, recipe.temperature, rng)
                 done.append((ids.cpu(), states.half().cpu()))
             return done
 
@@ -160,7 +162,7 @@ class Batches:
 
     @torch.no_grad()
     def __getitem__(self, step: int) -> Batch:
-        recipe, network, device = self.recipe, self.model.network, self.model.device
+        recipe, network, device = self.recipe, self.network, self.model.device
         index, within = divmod(step, recipe.pool * recipe.passes)
         if index != self.index:
             self._load(index)
@@ -168,15 +170,16 @@ class Batches:
         order = torch.randperm(len(self.pool["ids"]), generator=rng_for(self.seed, index, lap))
         chosen = order.view(-1, recipe.text_rows)[turn]
         ids = self.pool["ids"][chosen]
-        teacher = self.pool["states"][chosen].to(device, network.unembedding.dtype)
+        teacher = self.pool["states"][chosen].to(device, network.tokens.weight.dtype)
         positions, weights = torch.arange(recipe.context).expand_as(ids), torch.ones(ids.shape)
 
         covered = torch.zeros(len(network.unembedding), dtype=torch.bool)
         covered[self.common] = True
         if recipe.rehearse:
             extra = self._rehearsal(step)
-            states = network.hidden(extra[0].to(device), Layout.packed(extra[1].to(device)))
-            ends = network.unembed(states[(extra[2] > 0) & (extra[1].roll(-1, 1) == 0)])
+            with autocast(network):
+                states = network.hidden(extra[0].to(device), Layout.packed(extra[1].to(device)))
+                ends = network.unembed(states[(extra[2] > 0) & (extra[1].roll(-1, 1) == 0)])
             covered[ends.topk(min(LIKELY, len(covered))).indices.cpu()] = True
             ids, positions, weights = map(
                 torch.cat, zip((ids, positions, weights), extra, strict=True)

@@ -10,12 +10,11 @@ from torch import nn
 from .. import ranks
 from ..errors import InputError
 from ..models.adapters import Adapter
-from ..models.hardware import has_fast_bf16
-from ..models.network import Network
 from ..progress import bar
 from .batches import Batches
 from .checkpoints import State
 from .objective import Objective, Reading
+from .precision import autocast
 from .recipe import Recipe
 
 WARMUP = 20  # steps
@@ -38,7 +37,6 @@ def rate_factor(recipe: Recipe, step: int) -> float:
 
 
 def train(
-    dense: Network,
     state: State,
     batches: Batches,
     folder: Path,
@@ -46,11 +44,10 @@ def train(
     recompute: bool,
 ) -> None:
     """Run the steps that `state` has not yet done."""
-    recipe, device = batches.recipe, dense.device
+    recipe, dense = batches.recipe, batches.network
     objective: nn.Module = Objective(dense, state.adapter, recipe, recompute)
     if ranks.world()[1] > 1:
         objective = nn.parallel.DistributedDataParallel(objective)
-    mixed = has_fast_bf16(device) and dense.unembedding.dtype != torch.float64
     first = len(state.log)
     progress = bar(
         range(first, recipe.steps), "Training", initial=first, total=recipe.steps, smoothing=0
@@ -58,7 +55,7 @@ def train(
     for step in progress:
         started, multiplier = time.perf_counter(), state.controller.multiplier
         batch = batches[step]
-        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+        with autocast(dense):
             loss, measured = objective(batch, multiplier, step)
         state.optimiser.zero_grad()
         loss.backward()

@@ -24,7 +24,6 @@ from ..models.network import Block, Network, Rotation
 from .batches import Batch, seed_for
 from .recipe import Recipe
 
-
 FIRST_MULTIPLIER = {"budget": 0.05, "paper": 3.0}  # their penalties differ in scale
 
 

@@ -92,8 +92,8 @@ def sparsify(
             state = State(adapter, make_optimiser(adapter, recipe), controller, log)
             if (folder / CHECKPOINT).exists():
                 state.restore(folder)
-            _announce(dense, recipe, len(state.log), sampled=text is None)
-            train(dense.network, state, batches, folder, checkpoint_every, recompute)
+            _announce(dense, batches, len(state.log))
+            train(state, batches, folder, checkpoint_every, recompute)
             if ranks.is_first():
                 _save(dense, state, batches, folder, stages)
             ranks.barrier()
@@ -146,10 +146,11 @@ def training_flops(blocks: float, unembedding: float, recipe: Recipe, sampled: b
     return recipe.tokens * (learning + teaching + min(3 * unembedding, 0.15 * blocks))
 
 
-def _announce(dense: Model, recipe: Recipe, done: int, sampled: bool) -> None:
-    network, left = dense.network, 1 - done / recipe.steps
-    flops = training_flops(dense.flops_per_token, 2 * network.unembedding.numel(), recipe, sampled)
-    seconds = left * flops / (0.7 * matmul_flops(dense.device) * ranks.world()[1])
+def _announce(dense: Model, batches: Batches, done: int) -> None:
+    recipe, unembedding, sampled = batches.recipe, batches.network.unembedding, batches.rows is None
+    flops = training_flops(dense.flops_per_token, 2 * unembedding.numel(), recipe, sampled)
+    rate = 0.6 * matmul_flops(dense.device, unembedding.dtype) * ranks.world()[1]
+    seconds = (1 - done / recipe.steps) * flops / rate
     aim = f"{recipe.density:.2%} density" if recipe.density else f"a loss gap of {recipe.loss_gap}"
     say(
         f"Training {dense.name} with the {recipe.gate} gate towards {aim}: {recipe.steps:,} steps, "
