@@ -6,7 +6,7 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis import head_weights
+from sparse_circuits.analysis import argmax, head_weights
 
 
 def direct(model, layer, head, first_mlp=True):
@@ -60,16 +60,20 @@ def test_float32_gives_the_same_statistics():
     np.testing.assert_allclose(single, double, atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_tiles_of_any_size_find_the_argmax(seed):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("screen", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_tiles_of_any_size_find_the_argmax(monkeypatch, seed, screen):
+    """Whole numbers multiply exactly in float32. Many scores tie, or differ by less than a
+    bfloat16 can show."""
+    monkeypatch.setattr(argmax, "has_fast_bf16", lambda device: screen)
+    rng, large = np.random.default_rng(seed), 500 * (seed % 3)
+    shapes = [(rng.integers(1, 200), 5) for _ in "st"]
     sources, targets = (
-        torch.tensor(rng.integers(-3, 4, (rng.integers(1, 200), 5))).float() for _ in "st"
+        torch.tensor(rng.integers(-3, 4, s) + large * rng.integers(-1, 2, s)).float()
+        for s in shapes
     )
     tile = tuple(rng.integers(1, 70, 2).tolist())
-    assert torch.equal(
-        head_weights.top_targets(sources, targets, tile), (sources @ targets.T).argmax(1)
-    )
+    assert torch.equal(argmax.top_targets(sources, targets, tile), (sources @ targets.T).argmax(1))
 
 
 def test_a_stopped_run_resumes_at_the_next_head(tmp_path, monkeypatch):

@@ -28,10 +28,8 @@ from ..files import PathLike
 from ..models.model import Model
 from ..models.network import weight
 from ..tasks.relations import relation_ids
+from .argmax import top_targets
 from .chunks import Arrays, map_items, stacked
-
-CPU_TILE = (1024, 512)  # sources and targets; small enough to stay in the cache
-GPU_TILE = (65536, 2048)
 
 
 class HeadReader:
@@ -69,29 +67,6 @@ class HeadReader:
 
 def _lengths(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1).clamp(min=torch.finfo(rows.dtype).tiny)
-
-
-def top_targets(sources: Tensor, targets: Tensor, tile: tuple[int, int] | None = None) -> Tensor:
-    """`(sources @ targets.T).argmax(1)`, without ever holding that product.
-
-    A maximum is many times cheaper than an argmax, so the first pass takes only each tile's
-    maximum, and the second finds the argmax in each source's winning tile.
-    """
-    rows, columns = tile or (CPU_TILE if sources.device.type == "cpu" else GPU_TILE)
-    tiles, winners = targets.split(columns), []
-    for part in sources.split(rows):
-        part = part.T.contiguous()
-        product, maxima = (part.new_empty(n, part.shape[1]) for n in (columns, len(tiles)))
-        for some, maximum in zip(tiles, maxima, strict=True):
-            torch.amax(torch.mm(some, part, out=product[: len(some)]), 0, out=maximum)
-        winners.append(maxima.max(0).indices)
-    winner = torch.cat(winners)
-    top = winner * columns
-    groups = winner.argsort().split(winner.bincount(minlength=len(tiles)).tolist())
-    for some, group in zip(tiles, groups, strict=True):
-        for part in group.split(rows):
-            top[part] += (sources[part] @ some.T).max(1).indices
-    return top
 
 
 def _checked_heads(model: Model, heads: Iterable[Any] | None) -> list[tuple[int, int]]:
