@@ -1,4 +1,4 @@
-"""GPT-2 small in float32: our jobs beside their plain peers, and their share of the peak.
+"""GPT-2 small: our jobs beside their plain peers, and their share of the peak.
 
 `python benchmarks/speed.py [patching] [heads] [edges] [training]` runs some of them.
 """
@@ -16,11 +16,13 @@ import torch
 import sparse_circuits as sc
 from sparse_circuits.analysis.head_weights import HeadReader
 from sparse_circuits.models.adapters import Adapter
-from sparse_circuits.models.hardware import matmul_flops
+from sparse_circuits.models.hardware import has_fast_bf16, matmul_flops
+from sparse_circuits.tasks.loading import swap_subject
 from sparse_circuits.tasks.task import Task
 from sparse_circuits.training.batches import Batches
 from sparse_circuits.training.loop import make_optimiser
 from sparse_circuits.training.objective import Objective
+from sparse_circuits.training.precision import autocast, working_copy
 from sparse_circuits.training.recipe import make_recipe
 from timing import save, timed
 
@@ -29,14 +31,17 @@ MODEL = sc.load_model("gpt2")
 (LAYERS, HEADS), WIDTH = MODEL.shape, MODEL.network.width
 
 
-def against_peak(work: Callable[[], Any], flops: float) -> tuple[dict[str, float], Any]:
+def against_peak(
+    work: Callable[[], Any], flops: float, dtype: torch.dtype = torch.float32
+) -> tuple[dict[str, Any], Any]:
     """Time `work`, whose necessary arithmetic is `flops`. The peak is measured on both sides."""
-    measure_peak = functools.partial(matmul_flops.__wrapped__, MODEL.device, seconds=1)
+    measure_peak = functools.partial(matmul_flops.__wrapped__, MODEL.device, dtype, seconds=1)
     before = measure_peak()
     seconds, value = timed(work)
     peak = max(before, measure_peak())
     return {
         "seconds": seconds,
+        "dtype": str(dtype).removeprefix("torch."),
         "peak_gflops": peak / 1e9,
         "share_of_peak": flops / seconds / peak,
     }, value
@@ -51,14 +56,6 @@ def patching_flops(task: Task) -> float:
         for layer in range(LAYERS - 1):
             total += HEADS * (changed * (9 + 12 * (LAYERS - 2 - layer) + 2) + 10)
     return unit * total
-
-
-def subject_swapped(task: Task) -> Task:
-    rows = []
-    for pair in task.pairs:
-        (answer,), (subject,) = pair.row["answers"], pair.row["wrong_answers"]
-        rows.append(pair.row | {"corrupt": answer.join(pair.row["clean"].rsplit(subject, 1))})
-    return sc.load_task(rows, MODEL)
 
 
 @torch.no_grad()
@@ -89,7 +86,7 @@ def patching() -> dict[str, Any]:
         rows[name] = row | {"peer_seconds": seconds, "speedup": seconds / row["seconds"]}
         print(name, rows[name], flush=True)
 
-    for name, task in (("ioi", ioi), ("subject_swapped", subject_swapped(ioi))):
+    for name, task in (("ioi", ioi), ("subject_swapped", swap_subject(ioi, MODEL))):
         row, effects = against_peak(
             functools.partial(sc.patch_heads, MODEL, task), patching_flops(task)
         )
@@ -114,8 +111,11 @@ def patching() -> dict[str, Any]:
 def heads() -> dict[str, Any]:
     layer, vocab, reader = 6, MODEL.vocab, HeadReader(MODEL, first_mlp=True)
     flops = 2 * vocab * (HEADS * 64 * (vocab + 2 * WIDTH) + 8 * WIDTH**2)
+    screened = MODEL.device.type == "cpu" and has_fast_bf16(MODEL.device)
     row, frame = against_peak(
-        lambda: sc.head_statistics(MODEL, [(layer, h) for h in range(HEADS)]), flops
+        lambda: sc.head_statistics(MODEL, [(layer, h) for h in range(HEADS)]),
+        flops,
+        torch.bfloat16 if screened else torch.float32,
     )
     unit = torch.nn.functional.normalize(reader.unembedding, dim=1)
     values, w_out = reader.factors(layer, 0)
@@ -127,11 +127,7 @@ def heads() -> dict[str, Any]:
     seconds, space = timed(direct)
     np.testing.assert_allclose(frame["output_space"][0], space, atol=1e-4)
     each = row["seconds"] / HEADS
-    return row | {
-        "seconds_per_head": each,
-        "direct_seconds_per_head": seconds,
-        "speedup": seconds / each,
-    }
+    return row | {"seconds": each, "peer_seconds": seconds, "speedup": seconds / each}
 
 
 def edges() -> dict[str, Any]:
@@ -142,7 +138,7 @@ def edges() -> dict[str, Any]:
 
 
 def training() -> dict[str, Any]:
-    recipe, network = make_recipe({"steps": 4}), MODEL.network
+    recipe, network = make_recipe({"steps": 4}), working_copy(MODEL.network)
     adapter = Adapter(network, recipe.gate, recipe.gate_bias, recipe.rank)
     objective, optimiser = (
         Objective(network, adapter, recipe, False),
@@ -154,14 +150,16 @@ def training() -> dict[str, Any]:
     def steps(count: int) -> None:
         for step in range(count):
             optimiser.zero_grad()
-            objective(batch, 0.1, step)[0].backward()
+            with autocast(network):
+                loss, _ = objective(batch, 0.1, step)
+            loss.backward()
             optimiser.step()
 
     steps(1)
     trained, tokens = sum(p.numel() for p in adapter.parameters()), recipe.steps * batch.ids.numel()
     flops = tokens * (2 * MODEL.flops_per_token + 6 * trained + 6 * WIDTH * len(batch.columns))
-    row, _ = against_peak(lambda: steps(recipe.steps), flops)
-    return row | {"tokens_per_second": tokens / row["seconds"]}
+    row, _ = against_peak(lambda: steps(recipe.steps), flops, network.unembedding.dtype)
+    return row | {"seconds": row["seconds"] / recipe.steps, "tokens": batch.ids.numel()}
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.controls import random_control, threshold_control
+from sparse_circuits.analysis.controls import noise_control, random_control, threshold_control
 from sparse_circuits.models import hardware
 from sparse_circuits.models.attention import Layout
 from sparse_circuits.models.sampling import sample
+from sparse_circuits.texts import read_texts
 
 IDS = torch.randint(1, 900, (2, 11), generator=torch.Generator().manual_seed(0))
 VARIANTS = [(family, {}) for family in tiny.FAMILIES] + [
@@ -123,6 +124,15 @@ def test_measure_counts_what_logits_and_patterns_show(gate):
     assert quality.loss == pytest.approx(torch.cat(losses).mean().item())
     assert quality.density == opened / sum(12 * len(r) * (len(r) + 1) / 2 for r in rows)
     assert quality.edges_per_token == opened / sum(map(len, rows))
+
+
+def test_weight_noise_costs_the_loss_asked_for_and_spares_the_dense_model():
+    dense, sample = tiny.load(), list(read_texts(None))[::4]
+    before = sc.measure(dense, sample).loss
+    noisy = noise_control(dense, 0.01)
+    assert sc.measure(noisy, sample).loss - before == pytest.approx(0.01, rel=0.03)
+    assert sc.measure(dense, sample).loss == before
+    assert noisy.digest != dense.digest
 
 
 @pytest.mark.parametrize("control", [threshold_control, random_control])

@@ -13,6 +13,7 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits.analysis.head_weights import reference_shares
 from sparse_circuits.models.loading import ADAPTERS
+from sparse_circuits.tasks.loading import swap_subject
 from sparse_circuits.training.recipe import make_recipe
 from sparse_circuits.training.stages import read_stages
 
@@ -65,11 +66,7 @@ def test_the_mib_circuit_loads_evaluates_and_is_written_back(gpt2, tmp_path):
     task = sc.load_task("ioi", gpt2, n=8)
     assert 0 < sc.evaluate_circuit(gpt2, task, circuit).faithfulness < 1
     # It is faithful where the corrupt prompt only swaps the subject, and keeps both names.
-    swapped = [
-        {"corrupt": row.answers[0].join(row.clean.rsplit(row.wrong_answers[0], 1))}
-        for row in task.to_frame().itertuples()
-    ]
-    task = sc.load_task([p.row | new for p, new in zip(task.pairs, swapped, strict=True)], gpt2)
+    task = swap_subject(task, gpt2)
     assert sc.evaluate_circuit(gpt2, task, circuit).faithfulness == pytest.approx(1, abs=0.15)
 
 

@@ -99,10 +99,9 @@ def explained_caption(results: Sequence[Comparison[EffectCurve]], notes: Sequenc
 
 
 def verdict(result: Comparison[Any]) -> str:
-    low, high = result.interval
-    if low > 1 or high < 1:
-        return f"The sparse model needs {'fewer' if low > 1 else 'more'}."
-    return "These prompts cannot tell the two apart."
+    if result.verdict == "open":
+        return "These prompts cannot tell the two apart."
+    return f"The sparse model needs {result.verdict}."
 
 
 def beside_published(figure: str, results: Sequence[Comparison[Any]]) -> pd.DataFrame:

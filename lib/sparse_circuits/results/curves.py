@@ -129,6 +129,12 @@ class Comparison(Generic[AnyCurve]):
         low, high = interval_of(dense / sparse)
         return float(low), float(high)
 
+    @property
+    def verdict(self) -> str:
+        """Whether the sparse model needs "fewer" or "more", or the interval leaves it "open"."""
+        low, high = self.interval
+        return "fewer" if low > 1 else "more" if high < 1 else "open"
+
     def summary(self) -> dict[str, Any]:
         return {
             "ratio": self.ratio,

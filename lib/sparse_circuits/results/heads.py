@@ -90,6 +90,12 @@ class EffectCurve(Curve):
         frame = pd.DataFrame({"layer": layer, "head": head, "share": share[layer, head]})
         return frame.sort_values("share", ascending=False, kind="stable", ignore_index=True)
 
+    def by_prompt(self) -> pd.DataFrame:
+        """m_k - m_0 in the metric's own units: a row for each prompt, and a column for each k."""
+        frame = pd.DataFrame(self.values * self.gains.mean(), columns=self.x)
+        frame.insert(0, "model", self.model)
+        return frame.reset_index(names="prompt")
+
     def summary(self, threshold: float = 0.9) -> dict[str, Any]:
         return super().summary(threshold) | {
             "accuracy": self.scores.accuracy,

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,15 @@ def load_task(
     metric = metric or default
     metric = "prob-diff" if metric == "greater-than" else metric  # over the years as answers
     return Task(name, title, tuple(pairs), metric, bos, model.vocabulary_digest)
+
+
+def swap_subject(ioi: Task, model: Model) -> Task:
+    """The same clean prompts. A corrupt one keeps both names, and makes the other the subject."""
+    rows = []
+    for row in (pair.row for pair in ioi.pairs):
+        (answer,), (subject,) = row["answers"], row["wrong_answers"]
+        rows.append(row | {"corrupt": answer.join(row["clean"].rsplit(subject, 1))})
+    return replace(load_task(rows, model), name="ioi-swapped", title="IOI, subject swapped")
 
 
 def _read_rows(source: Any, where: str, columns: Mapping[str, str]) -> list[Row]:
