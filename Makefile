@@ -2,13 +2,17 @@ PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13,$(shell $(
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: run figures test test-slow lint lab bench notebooks setup lock
+.PHONY: run figures verify test test-slow lint lab bench notebooks setup lock
 
 run: $(READY)  ## the three figures on small settings, into runs/quick/
 	$(BIN)/sparse-circuits figures --preset quick
 
 figures: $(READY)  ## the published figures, into figures/
 	$(BIN)/sparse-circuits figures explained_effect cumulative_mass head_statistics circuits --preset full
+	$(BIN)/python tools/tables.py
+
+verify: $(READY)  ## check the committed numbers, and compute a sample of them afresh
+	$(BIN)/python tools/verify.py
 
 test: $(READY)
 	$(BIN)/pytest
@@ -27,6 +31,7 @@ lab: $(READY)  ## the interactive explorer
 bench: $(READY)  ## timings, into benchmarks/results/; run it on an idle machine
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python tools/tables.py
 
 notebooks: $(READY)  ## refresh the outputs that are committed in notebooks/
 	$(BIN)/python tools/refresh_notebooks.py

@@ -8,6 +8,7 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
+import verify
 from sparse_circuits.cli import main
 from sparse_circuits.files import NOTEBOOKS
 from sparse_circuits.report import parameters, runner
@@ -54,6 +55,11 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     )
     assert (record["version"], record["parameters"]["force"]) == (1, True)
 
+    assert list(verify.failures(out, seed=0)) == []
+    panels["IOI"]["sparse"]["accuracy"] += 0.1  # which only running the model can refute
+    (out / "explained_effect.json").write_text(json.dumps(record))
+    assert "accuracy: stored" in next(verify.failures(out, seed=0))
+
 
 @pytest.mark.parametrize(
     ("name", "values"),
@@ -66,6 +72,28 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
 def test_the_other_notebooks_run(folders, tmp_path, name, values):
     assert figures([name], tmp_path, dense=folders[0], sparse=folders[1], **values) == 0
     assert written(tmp_path, name) >= {".csv", ".ipynb", ".html"}
+    if name == "circuits":
+        assert list(verify.failures(tmp_path, seed=0)) == []
+
+
+def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path):
+    values = {"dense": folders[0], "sparse": folders[1], "unrehearsed": folders[1], "force": True}
+    assert figures(["robustness"], tmp_path, n_prompts=2, **values) == 0
+    table = pd.read_csv(tmp_path / "robustness.csv").set_index(["factor", "choice"])
+    assert len(table) == 16
+    assert list(verify.failures(tmp_path, seed=0)) == []
+    models = [sc.load_model(folder, device="cpu") for folder in folders]
+    task = sc.load_task("ioi", models[0], n=2)
+    for row, options in {
+        ("Reference", "IOI"): {},
+        ("Threshold", "0.8"): {"threshold": 0.8},
+        ("Ranking", "signed"): {"ranking": "signed"},
+        ("Ablation", "zero"): {"ablation": "zero"},
+        ("Control", "no rehearsal"): {},
+    }.items():
+        expected = sc.compare(*models, task, **options)
+        assert table.loc[row, ["dense", "sparse"]].tolist() == expected.counts
+        assert table.loc[row, "sparse_effect"] == pytest.approx(expected.sparse.gains.mean(), 1e-3)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -13,6 +13,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("dense", help="the base model")
 parser.add_argument("stages", nargs="+", help="each stage's folder")
 parser.add_argument("--held-out", required=True, help="a text or JSONL file of real text")
+parser.add_argument("--ratio", action="store_true", help="also measure the IOI ratio")
 parser.add_argument("--out", required=True, help="the CSV file to write")
 parser.add_argument("--cache", default="runs/cache")
 args = parser.parse_args()
@@ -22,7 +23,6 @@ dense_loss = sc.measure(dense, args.held_out, cache=args.cache).loss
 for folder in args.stages:
     sparse = sc.load_model(folder, base=dense)
     quality, held_out = sparse.card["quality"], sc.measure(sparse, args.held_out, cache=args.cache)
-    result = sc.compare(dense, sparse, sc.load_task("ioi", dense, PROMPTS), cache=args.cache)
     row = {
         "method": f"{sparse.card['gate']} gate",
         "tokens": sparse.card["tokens_seen"],
@@ -30,12 +30,13 @@ for folder in args.stages:
         "gap": quality["loss"] - quality["dense_loss"],
         "held_out_density": held_out.density,
         "held_out_gap": held_out.loss - dense_loss,
-        "ratio": result.ratio,
-        "ratio_low": result.interval[0],
-        "ratio_high": result.interval[1],
     }
-    for name in ("ioi", "greater-than", "agreement", "induction"):
+    if args.ratio:
+        result = sc.compare(dense, sparse, sc.load_task("ioi", dense, PROMPTS), cache=args.cache)
+        row["ratio"], (row["ratio_low"], row["ratio_high"]) = result.ratio, result.interval
+    for name in (*sparse.card["rehearsed"], "agreement", "induction"):
         task = sc.load_task(name, dense, PROMPTS)
-        row[name] = sc.score_task(sparse, task, cache=args.cache).accuracy
+        for column, model in ((name, sparse), (f"dense {name}", dense)):
+            row[column] = sc.score_task(model, task, cache=args.cache).accuracy
     rows.append(row)
 write_table(args.out, pd.DataFrame(rows))

@@ -1,0 +1,142 @@
+"""Rewrite the tables of the README and the manual from the committed result files.
+
+A page holds one between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is a function here.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sparse_circuits.files import read_json, write_text
+
+ROOT = Path(__file__).parents[1]
+Rows = Iterator[list[str]]  # the header comes first
+
+
+def _headline(figure: str) -> dict[str, Any]:
+    return read_json(ROOT / "figures" / f"{figure}.json")["headline"]
+
+
+def _ratio(ratio: float, low: float, high: float) -> str:
+    return f"{ratio:.1f}x ({low:.1f} to {high:.1f})"
+
+
+def results() -> Rows:
+    yield ["needed for 0.9", "model", "published", "measured", "dense / sparse", "comparable?"]
+    published = read_json(ROOT / "data" / "published.json")
+    labels = {
+        "explained_effect": "heads, {}",
+        "cumulative_mass": "one link: {}",
+        "circuits": "circuit edges, {}",
+    }
+    for figure, label in labels.items():
+        for title, ours in _headline(figure)["panels"].items():
+            theirs = published.get(figure, {"panels": {}})["panels"].get(title, {})
+            model = ours["dense"]["model"]
+            if theirs.get("model", model) != model:
+                model += f", standing in for {theirs['model']}"
+            yield [
+                label.format({"Edges": "attention edges", "Heads": "heads"}.get(title, title)),
+                model,
+                f"{theirs['ratio']}x" if theirs else "none",
+                _ratio(ours["ratio"], *ours["interval"]),
+                f"{ours['dense']['needed']:,} / {ours['sparse']['needed']:,}",
+                theirs.get("comparable", ""),
+            ]
+
+
+def prices() -> Rows:
+    yield ["model", "attention edges open", "loss above dense", "accuracy, dense / sparse"]
+    panels = _headline("explained_effect")["panels"]
+    for model in dict.fromkeys(panel["sparse"]["model"] for panel in panels.values()):
+        own = {title: p for title, p in panels.items() if p["sparse"]["model"] == model}
+        cost = next(iter(own.values()))["price"]
+        accuracies = (
+            f"{title} {p['dense']['accuracy']:.2f} / {p['sparse']['accuracy']:.2f}"
+            for title, p in own.items()
+        )
+        gap = cost["loss"] - cost["dense_loss"]
+        yield [model, f"{cost['density']:.2%}", f"{gap:.2f} nats", "; ".join(accuracies)]
+
+
+def _stages(adapter: str) -> Rows:
+    folder = ROOT / "data" / "adapters" / adapter
+    table, stages = pd.read_csv(folder / "stages.csv"), read_json(folder / "card.json")["stages"]
+    rows = table.to_dict("records")
+    yield [f"`{adapter}`", *(f"stage {number + 1}" for number in range(len(rows)))]
+    yield ["minutes", *(f"{s['seconds'] / 60:.0f} ({s['hardware']})" for s in stages)]
+    for label, form in {
+        "tokens seen, in all": "{tokens:,}",
+        "density: evaluation text, held-out text": "{density:.2%}, {held_out_density:.2%}",
+        "nats above dense, on the same two": "{gap:.2f}, {held_out_gap:.2f}",
+    }.items():
+        yield [label, *(form.format(**row) for row in rows)]
+    for task in (name for name in table if f"dense {name}" in table):
+        label = f"accuracy on `{task}` (dense {rows[-1][f'dense {task}']:.2f})"
+        yield [label, *(f"{row[task]:.2f}" for row in rows)]
+    if "ratio" in table:
+        ratios = (_ratio(row["ratio"], row["ratio_low"], row["ratio_high"]) for row in rows)
+        yield ["IOI ratio", *ratios]
+
+
+def gpt2_stages() -> Rows:
+    return _stages("sparse-gpt2")
+
+
+def smollm2_stages() -> Rows:
+    return _stages("sparse-smollm2")
+
+
+def _benchmark(name: str) -> dict[str, Any]:
+    return read_json(ROOT / "benchmarks" / "results" / f"{name}.json")
+
+
+def speed() -> Rows:
+    patching, heads, training = map(_benchmark, ("patching", "heads", "training"))
+    yield [f"on {patching['hardware']}", "seconds", "its peer", "speed-up", "share of peak"]
+    jobs = {
+        "patching all heads, `ioi`": patching["ioi"],
+        "the same, subject swapped": patching["subject_swapped"],
+        "the same, `ioi` on `sparse-gpt2`": patching["sparse"],
+        "the explained-effect curve, `ioi`": patching["curve"],
+        "EAP-IG, `ioi`": _benchmark("edges"),
+        "statistics of one head": heads,
+        f"a training step of {training['tokens']} tokens": training,
+    }
+    forms = {"seconds": "{:.1f}", "peer_seconds": "{:.1f}", "speedup": "{:.1f}x"}
+    for job, row in jobs.items():
+        cells = [form.format(row[key]) if key in row else "" for key, form in forms.items()]
+        peak = "{share_of_peak:.0%} of {peak_gflops:.0f} GFLOP/s in {dtype}"
+        yield [job, *cells, peak.format(**row) if "share_of_peak" in row else ""]
+
+
+def scaling() -> Rows:
+    yield ["job", "size", "seconds", "peak GiB", "of which beyond the loaded model"]
+    for job in ("patch_heads", "attribute_edges", "head_statistics"):
+        record = _benchmark(f"scaling_{job}")
+        for run in record["runs"]:
+            size = f"{run['count']:,} {'prompts' if record['task'] else 'heads'}"
+            memory = (f"{run[key]:.2f}" for key in ("peak_gib", "beyond_loading_gib"))
+            yield [f"`{job}`", size, f"{run['seconds']:.1f}", *memory]
+
+
+def _filled(marked: re.Match[str]) -> str:
+    header, *rows = globals()[marked[1]]()
+    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+    return "\n".join([f"<!-- table: {marked[1]} -->", *lines, "", "<!-- end -->"])
+
+
+def outdated() -> dict[Path, str]:
+    """The pages whose tables differ from the result files, with their right text."""
+    pages = {p: p.read_text("utf-8") for p in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+    marked = re.compile(r"<!-- table: (\w+) -->.*?<!-- end -->", re.DOTALL)
+    return {p: new for p, old in pages.items() if (new := marked.sub(_filled, old)) != old}
+
+
+if __name__ == "__main__":
+    for page, text in outdated().items():
+        write_text(page, text)
+        print(f"Rewrote {page.name}.")

@@ -1,0 +1,206 @@
+"""Check the committed numbers: against each other, and a sample of them against the models.
+
+Every figure's headline and curves are derived again from its finest stored data. Then a seeded
+sample is computed afresh, with no cache. The two tolerances are in docs/performance.md.
+"""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import sparse_circuits as sc
+import tables
+from sparse_circuits.files import read_json
+from sparse_circuits.models.loading import adapter_folder, load_pair
+from sparse_circuits.report.publishing import price
+from sparse_circuits.results.curves import Comparison, Curve
+from sparse_circuits.results.ratios import ratio_table
+from sparse_circuits.texts import sentences
+
+DERIVED = {"rtol": 1e-3, "atol": 1e-4}  # the files keep six digits
+FRESH = {"rtol": 0.02, "atol": 2e-3}  # other hardware rounds otherwise, and can tip a hard gate
+
+Check = tuple[str, Any, Any]  # what it is, the stored numbers, and the ones found
+
+
+class Figure:
+    """A figure's stored files."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name, self.record = folder, name, read_json(folder / f"{name}.json")
+        self.headline, self.given = self.record["headline"], self.record["parameters"]
+        self.table = pd.read_csv(folder / f"{name}.csv")
+
+    def curves(self, panel: str, table: pd.DataFrame | None = None) -> list[pd.DataFrame]:
+        """A panel's dense and sparse rows."""
+        table = self.table if table is None else table
+        names = [self.headline["panels"][panel][side]["model"] for side in ("dense", "sparse")]
+        return [table[(table["panel"] == panel) & (table["model"] == name)] for name in names]
+
+    def prompts(self, panel: str) -> list[pd.DataFrame]:
+        """The same for each prompt: [prompt, k]."""
+        stored = self.curves(panel, pd.read_csv(self.folder / f"{self.name}.prompts.csv"))
+        stored = [rows.filter(regex=r"^\d+$").dropna(axis=1) for rows in stored]
+        return [rows.rename(columns=int).sort_index(axis=1) for rows in stored]
+
+    def models(self, prefix: str = "") -> Any:
+        names = self.given[f"{prefix}dense"], self.given[f"{prefix}sparse"]
+        return load_pair(*names, "auto", self.given.get("dtype", "float32"))
+
+
+def _curve(x: Any, rows: Any) -> Curve:
+    values = np.atleast_2d(rows)
+    return Curve("", "", np.array(x), values, np.arange(len(values)), len(values))
+
+
+def _against(figure: Figure, panel: str, result: Comparison[Any]) -> Iterator[Check]:
+    stored = figure.headline["panels"][panel]
+    yield (
+        f"{panel}, ratio",
+        [stored["ratio"], *stored["interval"]],
+        [result.ratio, *result.interval],
+    )
+    for rows, curve in zip(figure.curves(panel), result.curves, strict=True):
+        columns = ["x", "mean", "low", "high"]
+        yield f"{panel}, curve", rows[columns], curve.to_frame()[columns]
+
+
+def derived(figure: Figure) -> Iterator[Check]:
+    """What follows from the files alone."""
+    names = [figure.given.get(key) for key in ("sparse", "second_sparse", "unrehearsed")]
+    drawn_from = [model["adapter_sha256"] for model in figure.record["models"]]
+    for folder in filter(None, map(adapter_folder, filter(None, names))):
+        is_current = read_json(folder / "card.json")["sha256"] in drawn_from
+        yield f"drawn from today's {folder.name}", True, is_current
+    if figure.name == "robustness":
+        numbers = figure.table.select_dtypes("number")
+        yield "rows", pd.DataFrame(figure.headline["rows"])[numbers.columns], numbers
+        yield "ratios", numbers["ratio"], numbers["dense"] / numbers["sparse"]
+    for panel, stored in figure.headline.get("panels", {}).items():
+        if figure.name == "head_statistics":
+            layers = figure.table[figure.table["model"] == panel].groupby("layer")
+            for column in ("input_skewness", "output_space"):
+                yield f"{panel}, {column}", stored[column], layers[column].mean()
+            continue
+        sides, level = [stored["dense"], stored["sparse"]], stored["threshold"]
+        yield f"{panel}, ratio", stored["ratio"], sides[0]["needed"] / sides[1]["needed"]
+        for side, rows in zip(sides, figure.curves(panel), strict=True):
+            found = _curve(rows["x"], rows["mean"]).summary(level)
+            for key in ("needed", "stays_from"):
+                yield f"{panel}, {side['model']}, {key}", side[key], found[key]
+        if figure.name == "explained_effect":
+            prompts = figure.prompts(panel)
+            effects = [rows.iloc[:, -1].mean() for rows in prompts]
+            yield f"{panel}, effect", [side["effect"] for side in sides], effects
+            curves = [_curve(r.columns, r / e) for r, e in zip(prompts, effects, strict=True)]
+            yield from _against(figure, panel, Comparison(panel, *curves, level))
+
+
+def explained_effect(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
+    """Each pair's loss and density, each accuracy, and one prompt of each curve."""
+    given = figure.given
+    for prefix in ("", "second_") if given["second_dense"] else ("",):
+        models = figure.models(prefix)
+        cost = price(*models, None)
+        for name in given[f"{prefix}tasks"]:
+            task = sc.load_task(name, models[0], given[f"{prefix}n_prompts"], given["seed"])
+            stored, at = figure.headline["panels"][task.title], int(rng.integers(len(task)))
+            yield from _same_price(stored["price"], cost)
+            for side, model, rows in zip(
+                ("dense", "sparse"), models, figure.prompts(task.title), strict=True
+            ):
+                what = f"{task.title}, {model.name}"
+                yield (
+                    f"{what}, accuracy",
+                    stored[side]["accuracy"],
+                    sc.score_task(model, task).accuracy,
+                )
+                curve = sc.explained_effect(model, task[at], ranking=given["ranking"])
+                # Heads whose effects tie can swap places, so the two are compared on average.
+                error = (curve.by_prompt()[rows.columns].iloc[0] - rows.iloc[at]).abs().mean()
+                yield f"{what}, prompt {at}", 1, 1 + error / abs(stored[side]["effect"])
+
+
+def _same_price(stored: dict[str, Any], found: dict[str, Any]) -> Iterator[Check]:
+    def numbers(cost: dict[str, Any]) -> list[float]:
+        return [100 * cost["density"], cost["loss"] - cost["dense_loss"], cost["dense_loss"]]
+
+    yield "density in percent, loss gap and dense loss", numbers(stored), numbers(found)
+
+
+def cumulative_mass(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
+    """Both panels in full."""
+    given = figure.given
+    prompts = sentences(given["texts"] or None, given["n_prompts"], given["seed"])
+    dense, sparse = (sc.mediation(model, prompts) for model in figure.models())
+    for result in dense.against(sparse, given["threshold"]):
+        yield from _against(figure, result.title, result)
+
+
+def head_statistics(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
+    """Two heads of each model."""
+    for name in figure.given["models"]:
+        model = sc.load_model(name, dtype=figure.given["dtype"])
+        rows = figure.table[figure.table["model"] == model.name].sample(2, random_state=rng)
+        found = sc.head_statistics(model, rows[["layer", "head"]].to_numpy())
+        yield f"{model.name}, two heads", rows[found.columns], found
+
+
+def circuits(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
+    """The faithfulness of the two stored circuits."""
+    given, models = figure.given, figure.models()
+    task = sc.load_task(given["tasks"][-1], models[0], 2 * given["n_prompts"], given["seed"])
+    for side, model, rows in zip(
+        ("dense", "sparse"), models, figure.curves(task.title), strict=True
+    ):
+        circuit = sc.load_circuit(figure.folder / f"circuits.{side}.json")
+        found = sc.evaluate_circuit(model, task[1::2], circuit).faithfulness
+        yield f"the {side} circuit", rows["mean"][rows["x"] == len(circuit)], [found]
+
+
+def robustness(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
+    """The row of the second task, or of the only one."""
+    given, models = figure.given, figure.models()
+    task = sc.load_task(given["tasks"][:2][-1], models[0], given["n_prompts"], given["seed"])
+    result = sc.compare(*models, task, given["threshold"])
+    found = ratio_table({("", ""): result}).select_dtypes("number")
+    yield task.title, figure.table[figure.table["choice"] == task.title][found.columns], found
+
+
+SAMPLES = [explained_effect, cumulative_mass, head_statistics, circuits, robustness]
+
+
+def failures(folder: Path, seed: int | None) -> Iterator[str]:
+    """What is wrong with the figures in `folder`. Without a seed, no model is run."""
+    present = [sample for sample in SAMPLES if (folder / f"{sample.__name__}.json").exists()]
+    if not present:
+        yield f"{folder} holds no figures."
+    for sample in present:
+        figure = Figure(folder, sample.__name__)
+        fresh = () if seed is None else sample(figure, np.random.default_rng(seed))
+        for checks, tolerance in ((derived(figure), DERIVED), (fresh, FRESH)):
+            for what, *both in checks:
+                stored, found = (np.asarray(numbers, float) for numbers in both)
+                if stored.shape != found.shape:
+                    yield f"{figure.name}: {what}: stored {stored.shape}, found {found.shape}."
+                elif (off := ~np.isclose(stored, found, equal_nan=True, **tolerance)).any():
+                    first = f"stored {stored[off][0]:g}, found {found[off][0]:g}"
+                    yield f"{figure.name}: {what}: {first}."
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--figures", type=Path, default=tables.ROOT / "figures")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the sample")
+    args = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*(cannot do|carry none of)")  # of a single prompt
+    wrong = [f"{page.name}: a table differs from the results." for page in tables.outdated()]
+    wrong += failures(args.figures, args.seed)
+    print("\n".join(wrong) or "Every check passed.")
+    sys.exit(bool(wrong))
