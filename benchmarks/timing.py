@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from sparse_circuits.files import write_json
 from sparse_circuits.models.hardware import device_name
 from sparse_circuits.report.publishing import package_versions
+from sparse_circuits.storage.files import write_json
 
 RESULTS = Path(__file__).parent / "results"
 

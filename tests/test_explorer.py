@@ -13,9 +13,9 @@ import nbformat
 import pytest
 
 import sparse_circuits as sc
-from sparse_circuits.files import NOTEBOOKS
 from sparse_circuits.report.explorer import TYPED, Explorer
 from sparse_circuits.report.parameters import plan
+from sparse_circuits.storage.files import NOTEBOOKS
 
 
 def test_controls_redraw_and_a_mistake_hides_the_old_result(folders, tmp_path):

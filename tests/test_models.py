@@ -11,7 +11,7 @@ from sparse_circuits.analysis.controls import noise_control, random_control, thr
 from sparse_circuits.models import hardware
 from sparse_circuits.models.attention import Layout
 from sparse_circuits.models.sampling import sample
-from sparse_circuits.texts import read_texts
+from sparse_circuits.storage.texts import read_texts
 
 IDS = torch.randint(1, 900, (2, 11), generator=torch.Generator().manual_seed(0))
 VARIANTS = [(family, {}) for family in tiny.FAMILIES] + [

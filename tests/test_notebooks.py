@@ -10,8 +10,8 @@ import sparse_circuits as sc
 import tiny
 import verify
 from sparse_circuits.cli import main
-from sparse_circuits.files import NOTEBOOKS
 from sparse_circuits.report import parameters, runner
+from sparse_circuits.storage.files import NOTEBOOKS
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 
@@ -157,7 +157,9 @@ def test_a_failure_leaves_earlier_figures_untouched(
 ):
     sources = [
         'out: str = ""',
-        "import os, pathlib\nfrom sparse_circuits import files, progress\nprogress.say('Halfway.')",
+        "import os, pathlib\nfrom sparse_circuits import progress",
+        "from sparse_circuits.storage import files",
+        "progress.say('Halfway.')",
         "pathlib.Path(os.environ[files.STAGING], 'broken.png').write_text('new')",
         ending,
     ]

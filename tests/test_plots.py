@@ -10,10 +10,10 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.files import atomic
 from sparse_circuits.report.notebook import as_html
 from sparse_circuits.results.curves import Curve
-from sparse_circuits.tables import write_table
+from sparse_circuits.storage.files import atomic
+from sparse_circuits.storage.tables import write_table
 
 AWKWARD = r"$\nosuch{$ <b>"
 

@@ -13,7 +13,7 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
 from sparse_circuits.models.adapters import Adapter
-from sparse_circuits.tensors import read_tensors
+from sparse_circuits.storage.tensors import read_tensors
 from sparse_circuits.training import loop, objective, precision
 from sparse_circuits.training.batches import Batches
 from sparse_circuits.training.recipe import make_recipe

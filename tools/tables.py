@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from sparse_circuits.files import read_json, write_text
+from sparse_circuits.storage.files import read_json, write_text
 
 ROOT = Path(__file__).parents[1]
 Rows = Iterator[list[str]]  # the header comes first

@@ -16,12 +16,12 @@ import pandas as pd
 
 import sparse_circuits as sc
 import tables
-from sparse_circuits.files import read_json
 from sparse_circuits.models.loading import adapter_folder, load_pair
 from sparse_circuits.report.publishing import price
 from sparse_circuits.results.curves import Comparison, Curve
 from sparse_circuits.results.ratios import ratio_table
-from sparse_circuits.texts import sentences
+from sparse_circuits.storage.files import read_json
+from sparse_circuits.storage.texts import sentences
 
 DERIVED = {"rtol": 1e-3, "atol": 1e-4}  # the files keep six digits
 FRESH = {"rtol": 0.02, "atol": 2e-3}  # other hardware rounds otherwise, and can tip a hard gate

@@ -16,8 +16,8 @@ def _figures(args: argparse.Namespace) -> None:
 
     planned = plan(args.names, args.preset, args.out, args.parameter)
 
-    from .files import writable_folder
     from .report import costs, runner
+    from .storage.files import writable_folder
 
     if args.dry_run:
         print(costs.describe(planned))
@@ -30,9 +30,9 @@ def _figures(args: argparse.Namespace) -> None:
 
 
 def _sparsify(args: argparse.Namespace) -> None:
-    from .files import writable_folder
     from .models.loading import load_model
     from .progress import say
+    from .storage.files import writable_folder
     from .training.recipe import make_recipe
     from .training.sparsify import sparsify
     from .training.stages import read_stages, train_stages
@@ -84,10 +84,10 @@ def _compare(args: argparse.Namespace) -> None:
 
     from . import ranks
     from .errors import check_share
-    from .files import writable_folder
     from .models.loading import load_pair
     from .plots.curves import explained_effect_figure
     from .report import publishing
+    from .storage.files import writable_folder
 
     check_share("--threshold", args.threshold)
     out = writable_folder(args.out)

@@ -12,11 +12,11 @@ import torch
 
 from .. import ranks
 from ..errors import InputError
-from ..files import PathLike, writable_folder
 from ..models.hardware import in_batches, matmul_flops
 from ..models.model import Model
 from ..progress import bar, duration, say
-from ..tensors import read_tensors, write_tensors
+from ..storage.files import PathLike, writable_folder
+from ..storage.tensors import read_tensors, write_tensors
 
 Item = TypeVar("Item")
 Arrays = dict[str, np.ndarray]

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, check_share, warn
-from ..files import PathLike
 from ..models.attention import Projections
 from ..models.model import Model
 from ..models.network import Block, Rotation, weight
 from ..results.graph import Circuit, Evaluation, FaithfulnessCurve, Graph, MibScores
 from ..results.heads import NO_EFFECT
+from ..storage.files import PathLike
 from ..tasks.task import Pair, Task, check_fit
 from .chunks import Arrays, map_items, stacked
 from .edges import Baselines, head_outputs, pairs_at_once, ungrouped, wiring_of

@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 
 from ..errors import InputError, check_share
-from ..files import PathLike
 from ..models.families import describe
 from ..models.gates import RandomGate, ThresholdGate
 from ..models.model import Model, sharing_weights
 from ..results.quality import Quality
-from ..texts import read_texts
+from ..storage.files import PathLike
+from ..storage.texts import read_texts
 from .quality import measure
 
 

@@ -18,13 +18,13 @@ import torch
 from torch import Tensor
 
 from ..errors import check_choice, check_count
-from ..files import PathLike
 from ..models import norms
 from ..models.attention import Layout, Projections, attend
 from ..models.hardware import batch_size, in_batches
 from ..models.model import Model
 from ..models.network import Block, Network, weight
 from ..results.graph import Graph, Wiring
+from ..storage.files import PathLike
 from ..tasks.task import Pair, Task, check_fit, stack_pairs
 from .chunks import Arrays, map_items, stacked
 from .patching import gradients

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, check_choice, check_share
-from ..files import PathLike
 from ..models.model import Model, check_same_tokens
 from ..results.curves import Comparison
 from ..results.heads import NO_EFFECT, EffectCurve
+from ..storage.files import PathLike
 from ..tasks.task import Task, check_fit
 from .chunks import Arrays, stacked
 from .grids import geometric, refined

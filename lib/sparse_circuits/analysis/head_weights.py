@@ -24,9 +24,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, check_count
-from ..files import PathLike
 from ..models.model import Model
 from ..models.network import weight
+from ..storage.files import PathLike
 from ..tasks.relations import relation_ids
 from .argmax import top_targets
 from .chunks import Arrays, map_items, stacked

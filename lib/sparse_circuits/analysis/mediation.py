@@ -22,14 +22,14 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..files import PathLike
 from ..models import norms
 from ..models.attention import Layout, attend
 from ..models.model import Model
 from ..models.network import Network, weight
 from ..results.curves import Curve
 from ..results.mass import Link, Mass
-from ..texts import read_texts
+from ..storage.files import PathLike
+from ..storage.texts import read_texts
 from .chunks import Arrays, map_items
 
 TARGETS, SOURCES = 4, 3

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, check_choice
-from ..files import PathLike
 from ..models.attention import Layout, attend
 from ..models.model import Model
 from ..results.heads import Effects
+from ..storage.files import PathLike
 from ..tasks.task import Pair, Task, check_fit
 from .chunks import Arrays, map_items, stacked
 from .plain import PlainPair

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import InputError, check_count
-from ..files import PathLike
 from ..models.attention import is_open
 from ..models.hardware import batch_size
 from ..models.model import Model
 from ..results.quality import Quality
-from ..texts import read_texts
+from ..storage.files import PathLike
+from ..storage.texts import read_texts
 from .chunks import Arrays, map_items, stacked
 
 

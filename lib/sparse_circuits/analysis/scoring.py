@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from ..errors import InputError, warn
-from ..files import PathLike
 from ..models.hardware import batch_size
 from ..models.model import Model
 from ..results.heads import Scores
+from ..storage.files import PathLike
 from ..tasks.task import Pair, Task, check_fit, stack_pairs
 from .chunks import Arrays, map_items, stacked
 

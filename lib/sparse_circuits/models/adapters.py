@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, check_choice
-from ..files import check_version, read_json, write_json
-from ..tensors import read_tensors, write_tensors
+from ..storage.files import check_version, read_json, write_json
+from ..storage.tensors import read_tensors, write_tensors
 from .gates import BudgetGate, PaperGate
 from .network import Network, weight
 

@@ -13,8 +13,8 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError
 
 from ..errors import InputError
-from ..files import DATA, read_json
 from ..progress import say
+from ..storage.files import DATA, read_json
 from .adapters import CARD, load_adapter, read_card
 from .families import describe
 from .hardware import check_room, pick_device, pick_dtype

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..errors import InputError
-from ..files import DATA, read_json
 from ..models.hardware import check_room, device_name, matmul_flops, pick_device, pick_dtype
 from ..models.loading import KNOWN, adapter_folder, base_of, outline, resolve
 from ..models.model import linear_flops
 from ..progress import duration
+from ..storage.files import DATA, read_json
 from ..training.recipe import make_recipe
 from ..training.sparsify import training_flops
 from ..training.stages import read_stages

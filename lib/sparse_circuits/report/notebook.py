@@ -12,9 +12,9 @@ from IPython.display import display
 
 from .. import training
 from ..analysis.chunks import code_version
-from ..files import NOTEBOOKS, writable_folder
 from ..models.model import Model
 from ..progress import show_warnings_plainly
+from ..storage.files import NOTEBOOKS, writable_folder
 from .parameters import check_value, declared
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, check_choice, check_count, check_share
-from ..files import DATA, NOTEBOOKS, read_json
+from ..storage.files import DATA, NOTEBOOKS, read_json
 
 FIGURES = ["explained_effect", "cumulative_mass", "head_statistics"]
 PRESETS = ["quick", "full", "paper"]

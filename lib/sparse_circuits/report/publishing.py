@@ -18,12 +18,20 @@ from ..analysis.explained import compare
 from ..analysis.quality import measure
 from ..analysis.scoring import score_task
 from ..errors import InputError
-from ..files import DATA, STAGING, PathLike, move_files, read_json, writable_folder, write_json
 from ..models.hardware import device_name
 from ..models.model import Model
 from ..results.curves import Comparison
 from ..results.heads import EffectCurve
-from ..tables import write_table
+from ..storage.files import (
+    DATA,
+    STAGING,
+    PathLike,
+    move_files,
+    read_json,
+    writable_folder,
+    write_json,
+)
+from ..storage.tables import write_table
 from ..tasks.task import Task
 
 VERSION = 1

@@ -16,8 +16,8 @@ from nbclient.exceptions import DeadKernelError
 from nbconvert import HTMLExporter
 
 from ..errors import InputError, NotebookError
-from ..files import NOTEBOOKS, STAGING, move_files, writable_folder, write_json, write_text
 from ..progress import RELAY, say
+from ..storage.files import NOTEBOOKS, STAGING, move_files, writable_folder, write_json, write_text
 
 
 @contextlib.contextmanager

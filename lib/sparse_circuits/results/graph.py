@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError, check_count
-from ..files import PathLike, check_version, read_json, write_json
+from ..storage.files import PathLike, check_version, read_json, write_json
 from .curves import Curve
 
 VERSION = 1

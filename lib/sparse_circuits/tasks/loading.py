@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, check_choice, check_count, warn
-from ..files import DATA, read_json
 from ..models.model import Model
-from ..tables import Row, column_key, read_table
+from ..storage.files import DATA, read_json
+from ..storage.tables import Row, column_key, read_table
 from .rows import BadRow, RowReader, as_list, has_stray_space, whole_number
 from .task import METRICS, CustomMetric, Pair, Task
 from .templates import draw_rows

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, check_choice, warn
-from ..files import DATA, read_json
 from ..models.model import Model
-from ..tables import read_table
+from ..storage.files import DATA, read_json
+from ..storage.tables import read_table
 
 SHIPPED = read_json(DATA / "relations.json")["relations"]  # a lone word stands for itself twice
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..models.model import Model
-from ..texts import tidy
+from ..storage.texts import tidy
 from .task import Pair
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..files import PathLike
 from ..models.model import Model
 from ..models.network import Network
+from ..storage.files import PathLike
 
 CustomMetric = Callable[[Tensor, dict[str, Any]], Any]  # logits [vocab] and the row -> a number
 

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from .. import ranks
 from ..errors import InputError, check_choice
-from ..files import DATA, read_json
 from ..models.attention import Layout
 from ..models.model import Model
 from ..models.sampling import sample
 from ..progress import bar
+from ..storage.files import DATA, read_json
+from ..storage.tensors import read_tensors, write_tensors
+from ..storage.texts import read_texts
 from ..tasks.templates import draw_rows
-from ..tensors import read_tensors, write_tensors
-from ..texts import read_texts
 from .precision import autocast, working_copy
 from .recipe import Recipe
 

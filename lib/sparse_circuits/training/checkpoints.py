@@ -9,9 +9,9 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from ..files import write_text
 from ..models.adapters import Adapter
-from ..tensors import read_tensors, write_tensors
+from ..storage.files import write_text
+from ..storage.tensors import read_tensors, write_tensors
 from .objective import Controller
 
 CHECKPOINT, LOG = "checkpoint.safetensors", "log.csv"

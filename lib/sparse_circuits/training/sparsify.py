@@ -15,12 +15,12 @@ from .. import ranks
 from ..analysis.quality import measure
 from ..analysis.scoring import score_task
 from ..errors import InputError, check_count
-from ..files import PathLike, check_version, read_json, writable_folder, write_json
 from ..models import adapters
 from ..models.hardware import device_name, matmul_flops
 from ..models.loading import adapter_folder, load_model
 from ..models.model import Model
 from ..progress import duration, say
+from ..storage.files import PathLike, check_version, read_json, writable_folder, write_json
 from ..tasks.loading import load_task
 from .batches import POOL, Batches
 from .checkpoints import CHECKPOINT, LOG, State

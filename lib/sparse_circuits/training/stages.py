@@ -5,9 +5,9 @@ from typing import Any
 
 from .. import ranks
 from ..errors import InputError, check_choice
-from ..files import DATA, PathLike, check_version, read_json, write_json
 from ..models.adapters import CARD
 from ..models.model import Model
+from ..storage.files import DATA, PathLike, check_version, read_json, write_json
 from .recipe import make_recipe
 from .sparsify import sparsify
 

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from .errors import InputError
+from ..errors import InputError
 from .files import PathLike, atomic, check_version, parse_json
 
 VERSION = 1

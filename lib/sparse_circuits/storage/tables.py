@@ -14,7 +14,7 @@ from typing import Any
 
 import pandas as pd
 
-from .errors import InputError
+from ..errors import InputError
 from .files import PathLike, parse_json, read_text, write_text
 from .texts import json_lines
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError, check_count
+from ..errors import InputError, check_count
 from .files import DATA, PathLike, parse_json, read_text
 
 EVALUATION = DATA / "evaluation.jsonl"

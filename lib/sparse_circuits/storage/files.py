@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError
+from ..errors import InputError
 
 PathLike = str | os.PathLike[str]
 
@@ -22,7 +22,7 @@ MAX_DEPTH = 32
 STAGING = "SPARSE_CIRCUITS_STAGING"
 
 # A wheel carries data/ and notebooks/ inside the package; a checkout has them at its root.
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _ROOT = _PACKAGE if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[1]
 DATA = _ROOT / "data"
 NOTEBOOKS = _ROOT / "notebooks"

@@ -1,0 +1,1 @@
+"""Reading and writing: JSON, tensors, tables and running text."""
