@@ -75,16 +75,21 @@ def test_gpt2_output_spaces(gpt2):
     assert frame["output_space"].tolist() == pytest.approx([0.075, 0.264], abs=0.002)
 
 
-def test_the_shipped_model_is_sparse_and_keeps_its_skills(sparse_gpt2):
+def test_the_shipped_gpt2_keeps_its_skills(sparse_gpt2):
     for name in ("ioi", "greater-than"):
         assert sc.score_task(sparse_gpt2, sc.load_task(name, sparse_gpt2, n=40)).accuracy >= 0.9
-    card, quality = sparse_gpt2.card, sc.measure(sparse_gpt2)
+
+
+@pytest.mark.parametrize("name", ["sparse-gpt2", "sparse-smollm2"])
+def test_a_shipped_model_is_what_its_card_and_recipe_say(name):
+    model = sc.load_model(name, device="cpu")
+    card, quality = model.card, sc.measure(model)
     assert quality.density == pytest.approx(card["quality"]["density"], rel=0.01)
     assert quality.loss == pytest.approx(card["quality"]["loss"], abs=0.005)
     assert [make_recipe(s["recipe"]) for s in card["stages"]] == [
-        make_recipe(s) for s in read_stages("sparse-gpt2")["stages"]
+        make_recipe(s) for s in read_stages(name)["stages"]
     ]
-    assert sum(path.stat().st_size for path in (ADAPTERS / "sparse-gpt2").iterdir()) < 12e6
+    assert sum(path.stat().st_size for path in (ADAPTERS / name).iterdir()) < 12e6
 
 
 def test_the_shipped_models_bridge_gives_its_logits(sparse_gpt2):
@@ -105,8 +110,9 @@ def test_the_readme_example_runs(tmp_path, monkeypatch, folders):
 
 
 @pytest.mark.slow
-def test_the_shipped_model_on_held_out_text(sparse_gpt2):
-    assert sc.measure(sparse_gpt2, tiny.shared("text/heldout.jsonl")).density <= 0.01
+@pytest.mark.parametrize(("name", "most"), [("sparse-gpt2", 0.003), ("sparse-smollm2", 0.006)])
+def test_a_shipped_model_is_sparse_on_held_out_text(name, most):
+    assert sc.measure(sc.load_model(name), tiny.shared("text/heldout.jsonl")).density <= most
 
 
 @pytest.mark.slow
