@@ -91,23 +91,29 @@ def smollm2_stages() -> Rows:
 
 
 def _benchmark(name: str) -> dict[str, Any]:
-    return read_json(ROOT / "benchmarks" / "results" / f"{name}.json")
+    path = ROOT / "benchmarks" / "results" / f"{name}.json"
+    return read_json(path) if path.exists() else {}
 
 
 def speed() -> Rows:
-    patching, heads, training = map(_benchmark, ("patching", "heads", "training"))
-    yield [f"on {patching['hardware']}", "seconds", "its peer", "speed-up", "share of peak"]
+    records = [_benchmark(name) for name in ("patching", "edges", "heads", "training")]
+    patching, edges, heads, training = records
+    hardware = "; ".join(sorted({record["hardware"] for record in records if record}))
+    yield [hardware, "seconds", "its peer", "speed-up", "share of peak"]
     jobs = {
-        "patching all heads, `ioi`": patching["ioi"],
-        "the same, subject swapped": patching["subject_swapped"],
-        "the same, `ioi` on `sparse-gpt2`": patching["sparse"],
-        "the explained-effect curve, `ioi`": patching["curve"],
-        "EAP-IG, `ioi`": _benchmark("edges"),
+        "patching all heads, `ioi`": patching.get("ioi"),
+        "the same, subject swapped": patching.get("subject_swapped"),
+        "the same, `ioi` on `sparse-gpt2`": patching.get("sparse"),
+        "the explained-effect curve, `ioi`": patching.get("curve"),
+        "EAP-IG, `ioi`": edges,
         "statistics of one head": heads,
-        f"a training step of {training['tokens']} tokens": training,
+        "a training step of the default recipe": training,
     }
     forms = {"seconds": "{:.1f}", "peer_seconds": "{:.1f}", "speedup": "{:.1f}x"}
     for job, row in jobs.items():
+        if not row:
+            yield [job, "not measured", "", "", ""]
+            continue
         cells = [form.format(row[key]) if key in row else "" for key, form in forms.items()]
         peak = "{share_of_peak:.0%} of {peak_gflops:.0f} GFLOP/s in {dtype}"
         yield [job, *cells, peak.format(**row) if "share_of_peak" in row else ""]
@@ -117,7 +123,9 @@ def scaling() -> Rows:
     yield ["job", "size", "seconds", "peak GiB", "of which beyond the loaded model"]
     for job in ("patch_heads", "attribute_edges", "head_statistics"):
         record = _benchmark(f"scaling_{job}")
-        for run in record["runs"]:
+        if not record:
+            yield [f"`{job}`", "not measured", "", "", ""]
+        for run in record.get("runs", []):
             size = f"{run['count']:,} {'prompts' if record['task'] else 'heads'}"
             memory = (f"{run[key]:.2f}" for key in ("peak_gib", "beyond_loading_gib"))
             yield [f"`{job}`", size, f"{run['seconds']:.1f}", *memory]

@@ -1,0 +1,53 @@
+"""The committed numbers agree with each other, and an altered one is caught."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+
+import tables
+import tiny
+import verify
+
+FIGURES = tiny.ROOT / "figures"
+
+
+def test_the_committed_figures_and_tables_agree():
+    assert list(verify.failures(FIGURES, seed=None)) == []
+    assert tables.outdated() == {}
+
+
+@pytest.mark.parametrize(
+    ("file", "column"),
+    [
+        ("explained_effect.csv", "mean"),
+        ("explained_effect.csv", "high"),
+        ("explained_effect.prompts.csv", "7"),
+        ("head_statistics.csv", "output_space"),
+    ],
+)
+def test_an_altered_cell_is_caught(tmp_path, file, column):
+    shutil.copytree(FIGURES, tmp_path, dirs_exist_ok=True)
+    table = pd.read_csv(tmp_path / file)
+    table.loc[5, column] += 0.2
+    table.to_csv(tmp_path / file, index=False)
+    assert next(verify.failures(tmp_path, seed=None)).startswith(file.split(".")[0])
+
+
+@pytest.mark.parametrize("name", ["explained_effect", "cumulative_mass", "circuits"])
+def test_an_altered_ratio_is_caught(tmp_path, name):
+    shutil.copytree(FIGURES, tmp_path, dirs_exist_ok=True)
+    record = json.loads((tmp_path / f"{name}.json").read_text())
+    next(iter(record["headline"]["panels"].values()))["ratio"] += 0.1
+    (tmp_path / f"{name}.json").write_text(json.dumps(record))
+    assert "ratio: stored" in next(verify.failures(tmp_path, seed=None))
+
+
+def test_an_altered_table_is_caught(tmp_path, monkeypatch):
+    for name in ("figures", "data", "benchmarks"):
+        (tmp_path / name).symlink_to(tiny.ROOT / name)
+    text = (tiny.ROOT / "README.md").read_text()
+    (tmp_path / "README.md").write_text(text.replace("| 4.5x |", "| 4.6x |"))
+    monkeypatch.setattr(tables, "ROOT", tmp_path)
+    assert tables.outdated() == {tmp_path / "README.md": text}
