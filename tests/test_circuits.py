@@ -16,8 +16,12 @@ from sparse_circuits.results.graph import Wiring
 CASES = [(family, gate) for family in tiny.FAMILIES for gate in (None, "budget")]
 
 
-def run_graph(model, pair, embedded, change):
-    """The metric and every source's output. `change(destination, outputs)` adds to an input."""
+def run_graph(model, pair, embedded, change, held=None):
+    """The metric and every source's output. `change(destination, outputs)` adds to an input.
+
+    Runs that share the dict `held` keep the first one's gates.
+    """
+    held = {} if held is None else held
     network, layout = model.network, Layout.causal(len(pair.clean), model.device)
     outputs, resid, rotation = {"input": embedded}, embedded, network.rotation(layout.keys)
     for layer, block in enumerate(network.blocks):
@@ -27,7 +31,10 @@ def run_graph(model, pair, embedded, change):
             q, k, v = (
                 block.project(resid + change(f"{name}<{x}>", outputs), rotation) for x in "qkv"
             )
-            z = attend(q._replace(k=k.k, key_term=k.key_term, v=v.v), layout, block.gate).z
+            inputs = q._replace(k=k.k, key_term=k.key_term, v=v.v)
+            z = attend(
+                inputs, layout, block.gate, opener=lambda g, n=name: held.setdefault(n, g > 0)
+            ).z
             written[name] = z[:, :, head] @ block.w_out[head]
         mid = mid + sum(written.values())
         reads = (resid, outputs) if block.parallel else (mid, outputs | written)
@@ -60,6 +67,8 @@ def test_scores_match_finite_differences(family, gate):
                 )
                 for fraction in fractions:
                     start, ends = corrupt + fraction * (clean - corrupt), []
+                    held = {}  # a gate that tips makes a jump, not a slope
+                    run_graph(model, pair, start, lambda *_: 0, held)
                     for nudge in (step * (first - second), step * (second - first)):
                         ends.append(
                             run_graph(
@@ -67,6 +76,7 @@ def test_scores_match_finite_differences(family, gate):
                                 pair,
                                 start,
                                 lambda d, _, n=nudge, at=destination: n * (d == at),
+                                held,
                             )[0]
                         )
                     slopes.append((ends[0] - ends[1]) / (2 * step))
