@@ -8,7 +8,7 @@ run: $(READY)  ## the three figures on small settings, into runs/quick/
 	$(BIN)/sparse-circuits figures --preset quick
 
 figures: $(READY)  ## the published figures, into figures/
-	$(BIN)/sparse-circuits figures explained_effect cumulative_mass head_statistics circuits --preset full
+	$(BIN)/sparse-circuits figures explained_effect cumulative_mass head_statistics circuits robustness --preset full
 	$(BIN)/python tools/tables.py
 
 verify: $(READY)  ## check the committed numbers, and compute a sample of them afresh

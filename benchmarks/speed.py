@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.analysis.head_weights import HeadReader
+from sparse_circuits.analysis.weights.reader import HeadReader
 from sparse_circuits.models.adapters import Adapter
-from sparse_circuits.models.hardware import has_fast_bf16, matmul_flops
+from sparse_circuits.models.hardware import has_fast_bf16
 from sparse_circuits.tasks.loading import swap_subject
 from sparse_circuits.tasks.task import Task
 from sparse_circuits.training.batches import Batches
@@ -24,7 +24,7 @@ from sparse_circuits.training.loop import make_optimiser
 from sparse_circuits.training.objective import Objective
 from sparse_circuits.training.precision import autocast, working_copy
 from sparse_circuits.training.recipe import make_recipe
-from timing import save, timed
+from timing import peak_flops, save, timed
 
 PROMPTS = 20
 MODEL = sc.load_model("gpt2")
@@ -35,10 +35,9 @@ def against_peak(
     work: Callable[[], Any], flops: float, dtype: torch.dtype = torch.float32
 ) -> tuple[dict[str, Any], Any]:
     """Time `work`, whose necessary arithmetic is `flops`. The peak is measured on both sides."""
-    measure_peak = functools.partial(matmul_flops.__wrapped__, MODEL.device, dtype, seconds=1)
-    before = measure_peak()
+    before = peak_flops(MODEL.device, dtype)
     seconds, value = timed(work)
-    peak = max(before, measure_peak())
+    peak = max(before, peak_flops(MODEL.device, dtype))
     return {
         "seconds": seconds,
         "dtype": str(dtype).removeprefix("torch."),

@@ -7,15 +7,16 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis import chunks, patching
+from sparse_circuits.analysis import chunks
 from sparse_circuits.analysis.controls import with_threshold
+from sparse_circuits.analysis.patching import effects
 
 
 @pytest.fixture
 def recorded(monkeypatch):
     """The pairs that were really run."""
-    pairs, record = [], patching.record
-    monkeypatch.setattr(patching, "record", lambda n, t, p: (pairs.extend(p), record(n, t, p))[1])
+    pairs, record = [], effects.record
+    monkeypatch.setattr(effects, "record", lambda n, t, p: (pairs.extend(p), record(n, t, p))[1])
     return pairs
 
 

@@ -9,9 +9,9 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis import edges
+from sparse_circuits.analysis.circuits import baselines
 from sparse_circuits.models.attention import Layout, attend
-from sparse_circuits.results.graph import Wiring
+from sparse_circuits.results.wiring import Wiring
 
 CASES = [(family, gate) for family in tiny.FAMILIES for gate in (None, "budget")]
 
@@ -112,7 +112,7 @@ def test_evaluation_matches_the_plain_graph(family, gate):
 def test_scores_do_not_depend_on_the_batches(monkeypatch):
     model = tiny.load("qwen2", "budget")
     whole = sc.attribute_edges(model, tiny.task(model))
-    monkeypatch.setattr(edges, "batch_size", lambda *_: 1)
+    monkeypatch.setattr(baselines, "batch_size", lambda *_: 1)
     np.testing.assert_allclose(
         sc.attribute_edges(model, tiny.task(model)).scores, whole.scores, atol=1e-5
     )

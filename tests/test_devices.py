@@ -8,7 +8,9 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis import circuits, edges, replay
+from sparse_circuits.analysis.circuits import attribution, evaluation
+from sparse_circuits.analysis.circuits.baselines import Baselines
+from sparse_circuits.analysis.patching import replay
 from sparse_circuits.models.adapters import Adapter
 from sparse_circuits.models.families import describe
 from sparse_circuits.models.sampling import sample
@@ -29,12 +31,12 @@ def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family,
     parts = [type(s.projections)(*(x if x is None else x[0] for x in s.projections)) for s in steps]
     base = replay.Recording(ids[0], parts, torch.cat([step.attention.z for step in steps]))
     masks = np.eye(12, dtype=bool).reshape(12, 3, 4)
-    baselines = edges.Baselines(network, task, task.pairs)
-    scores = edges._score_batch(baselines, torch.ones(2, device="meta"))
+    baselines = Baselines(network, task, task.pairs)
+    scores = attribution._score_batch(baselines, torch.ones(2, device="meta"))
     outputs = [
         replay.replay(network, base, base.z, np.full((3, 4), 2), masks),
         scores,
-        circuits._run(baselines, scores),
+        evaluation._run(baselines, scores),
         sample(network, ids, 20, 1.0, torch.Generator())[1],
     ]
     assert all(output.is_meta for output in outputs)

@@ -6,7 +6,7 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis import argmax, head_weights
+from sparse_circuits.analysis.weights import argmax, statistics
 
 
 def direct(model, layer, head, first_mlp=True):
@@ -77,7 +77,7 @@ def test_tiles_of_any_size_find_the_argmax(monkeypatch, seed, screen):
 
 
 def test_a_stopped_run_resumes_at_the_next_head(tmp_path, monkeypatch):
-    model, calls, real = tiny.load(), [], head_weights.top_targets
+    model, calls, real = tiny.load(), [], statistics.top_targets
 
     def stop_at_the_fifth(*arguments):
         calls.append(1)
@@ -85,7 +85,7 @@ def test_a_stopped_run_resumes_at_the_next_head(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(head_weights, "top_targets", stop_at_the_fifth)
+    monkeypatch.setattr(statistics, "top_targets", stop_at_the_fifth)
     with pytest.raises(KeyboardInterrupt):
         sc.head_statistics(model, cache=tmp_path)
     resumed = sc.head_statistics(model, cache=tmp_path)

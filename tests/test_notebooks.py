@@ -80,7 +80,7 @@ def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path)
     values = {"dense": folders[0], "sparse": folders[1], "unrehearsed": folders[1], "force": True}
     assert figures(["robustness"], tmp_path, n_prompts=2, **values) == 0
     table = pd.read_csv(tmp_path / "robustness.csv").set_index(["factor", "choice"])
-    assert len(table) == 16
+    assert len(table) == 18
     assert list(verify.failures(tmp_path, seed=0)) == []
     models = [sc.load_model(folder, device="cpu") for folder in folders]
     task = sc.load_task("ioi", models[0], n=2)

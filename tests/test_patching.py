@@ -8,9 +8,11 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis import patching, replay
 from sparse_circuits.analysis.controls import with_threshold
-from sparse_circuits.analysis.explained import order_heads
+from sparse_circuits.analysis.patching import replay
+from sparse_circuits.analysis.patching.effects import Patcher
+from sparse_circuits.analysis.patching.explained import order_heads
+from sparse_circuits.models import packing
 from sparse_circuits.results.curves import Comparison, Curve
 
 EXACT = {"atol": 2e-5, "rtol": 0}  # transformers takes some softmaxes and norms in float32
@@ -45,7 +47,7 @@ def test_any_masks_give_the_plain_result(seed):
     results = []
     for plain in (False, True):
         ablation = ["corrupt", "mean", "zero"][seed % 3]
-        patcher = patching.Patcher(model, task, ablation=ablation, plain=plain)
+        patcher = Patcher(model, task, ablation=ablation, plain=plain)
         results.append(patcher.map("", lambda r, _, p=patcher: {"m": p.run(r, masks)}, runs=0))
     for fast, plain in zip(*results, strict=True):
         np.testing.assert_allclose(fast["m"], plain["m"], **EXACT)
@@ -226,3 +228,18 @@ def test_different_tokenizers_are_refused():
         sc.compare(model, stranger, tiny.task(model))
     with pytest.raises(sc.InputError, match="another tokenizer"):
         sc.score_task(stranger, tiny.task(model))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("gate", [None, "budget"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_packed_weights_give_the_same_effects(monkeypatch, family, gate):
+    model = tiny.load(family, gate, dtype="float32")
+    effects = []
+    for pays in (False, True):
+        monkeypatch.setattr(packing, "packing_pays", lambda *_, pays=pays: pays)
+        assert (packing.packed(model.network) is not model.network) == pays
+        effects.append(sc.patch_heads(model, tiny.task(model)).values)
+    np.testing.assert_allclose(*effects, atol=1e-4)
+    monkeypatch.setattr(packing, "free_bytes", lambda device: 0)
+    assert packing.packed(model.network) is model.network

@@ -11,8 +11,8 @@ import transformers
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.head_weights import reference_shares
-from sparse_circuits.models.loading import ADAPTERS
+from sparse_circuits.analysis.weights.statistics import reference_shares
+from sparse_circuits.models.sources import ADAPTERS
 from sparse_circuits.tasks.loading import swap_subject
 from sparse_circuits.training.recipe import make_recipe
 from sparse_circuits.training.stages import read_stages
@@ -80,7 +80,7 @@ def test_the_shipped_gpt2_keeps_its_skills(sparse_gpt2):
         assert sc.score_task(sparse_gpt2, sc.load_task(name, sparse_gpt2, n=40)).accuracy >= 0.9
 
 
-@pytest.mark.parametrize("name", ["sparse-gpt2", "sparse-smollm2"])
+@pytest.mark.parametrize("name", ["sparse-gpt2", "sparse-gpt2-unrehearsed", "sparse-smollm2"])
 def test_a_shipped_model_is_what_its_card_and_recipe_say(name):
     model = sc.load_model(name, device="cpu")
     card, quality = model.card, sc.measure(model)

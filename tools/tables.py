@@ -4,7 +4,7 @@ A page holds one between `<!-- table: NAME -->` and `<!-- end -->`, where NAME i
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,13 @@ def _headline(figure: str) -> dict[str, Any]:
 
 def _ratio(ratio: float, low: float, high: float) -> str:
     return f"{ratio:.1f}x ({low:.1f} to {high:.1f})"
+
+
+def _counts(panel: dict[str, Any]) -> str:
+    first, lasting = (
+        f"{panel['dense'][key]:,} / {panel['sparse'][key]:,}" for key in ("needed", "stays_from")
+    )
+    return first if lasting == first else f"{first}; lasting: {lasting}"
 
 
 def results() -> Rows:
@@ -43,7 +50,7 @@ def results() -> Rows:
                 model,
                 f"{theirs['ratio']}x" if theirs else "none",
                 _ratio(ours["ratio"], *ours["interval"]),
-                f"{ours['dense']['needed']:,} / {ours['sparse']['needed']:,}",
+                _counts(ours),
                 theirs.get("comparable", ""),
             ]
 
@@ -60,6 +67,26 @@ def prices() -> Rows:
         )
         gap = cost["loss"] - cost["dense_loss"]
         yield [model, f"{cost['density']:.2%}", f"{gap:.2f} nats", "; ".join(accuracies)]
+
+
+def controls() -> Rows:
+    columns = ["density", "loss above dense", "accuracy", "effect", "heads active", "heads needed"]
+    yield ["on IOI", *columns, "ratio"]
+    headline = _headline("robustness")
+    reference, *others = headline["rows"]
+    rows = {row["choice"]: row for row in others if row["factor"] == "Control"}
+
+    def cells(row: dict[str, Any], side: str) -> list[str]:
+        forms = {"_accuracy": ".2f", "_effect": ".2f", "_active": ".0f", "": ".0f"}
+        return [format(row[side + key], form) for key, form in forms.items()]
+
+    yield ["dense", "100%", "0", *cells(reference, "dense"), ""]
+    for name, cost in headline["prices"].items():
+        row = rows.get(name, reference)
+        ratio = _ratio(row["ratio"], row["low"], row["high"])
+        ratio = "none: it fails the task" if row["verdict"] == "doubtful" else ratio
+        density = f"{cost['density']:.2%}".replace(".00", "")
+        yield [name, density, f"{cost['gap']:.2f}", *cells(row, "sparse"), ratio]
 
 
 def _stages(adapter: str) -> Rows:
@@ -95,11 +122,14 @@ def _benchmark(name: str) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
+def _hardware(records: Iterable[dict[str, Any]]) -> str:
+    return "; ".join(sorted({record["hardware"] for record in records if record}))
+
+
 def speed() -> Rows:
     records = [_benchmark(name) for name in ("patching", "edges", "heads", "training")]
     patching, edges, heads, training = records
-    hardware = "; ".join(sorted({record["hardware"] for record in records if record}))
-    yield [hardware, "seconds", "its peer", "speed-up", "share of peak"]
+    yield [_hardware(records), "seconds", "its peer", "speed-up", "share of peak"]
     jobs = {
         "patching all heads, `ioi`": patching.get("ioi"),
         "the same, subject swapped": patching.get("subject_swapped"),
@@ -129,6 +159,20 @@ def scaling() -> Rows:
             size = f"{run['count']:,} {'prompts' if record['task'] else 'heads'}"
             memory = (f"{run[key]:.2f}" for key in ("peak_gib", "beyond_loading_gib"))
             yield [f"`{job}`", size, f"{run['seconds']:.1f}", *memory]
+
+
+def commands() -> Rows:
+    jobs = {
+        "run": "draws the three figures on small settings, into `runs/quick/`",
+        "figures": "draws the published figures into `figures/`, and rebuilds these tables",
+        "verify": "checks the committed numbers, and computes a sample afresh",
+        "test": "runs the tests, and every notebook on tiny models",
+    }
+    records = {target: _benchmark(f"make_{target}") for target in jobs}
+    yield ["command", "what it does", f"minutes ({_hardware(records.values())})"]
+    for target, record in records.items():
+        minutes = f"{record['seconds'] / 60:.0f}" if record else "not measured"
+        yield [f"`make {target}`", jobs[target], minutes]
 
 
 def _filled(marked: re.Match[str]) -> str:

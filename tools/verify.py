@@ -16,8 +16,9 @@ import pandas as pd
 
 import sparse_circuits as sc
 import tables
-from sparse_circuits.models.loading import adapter_folder, load_pair
-from sparse_circuits.report.publishing import price
+from sparse_circuits.models.loading import load_pair
+from sparse_circuits.models.sources import adapter_folder
+from sparse_circuits.report.claims import price
 from sparse_circuits.results.curves import Comparison, Curve
 from sparse_circuits.results.ratios import ratio_table
 from sparse_circuits.storage.files import read_json

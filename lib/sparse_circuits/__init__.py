@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from .errors import InputError
 
 if TYPE_CHECKING:
-    from .analysis.circuits import evaluate_circuit, faithfulness_curve, mib_scores
-    from .analysis.edges import attribute_edges
-    from .analysis.explained import compare, explained_effect
-    from .analysis.head_weights import head_statistics, relation_scores, salient_tokens
+    from .analysis.circuits.attribution import attribute_edges
+    from .analysis.circuits.evaluation import evaluate_circuit, faithfulness_curve, mib_scores
     from .analysis.mediation import mediation
-    from .analysis.patching import patch_heads
+    from .analysis.patching.effects import patch_heads
+    from .analysis.patching.explained import compare, explained_effect
     from .analysis.quality import measure
     from .analysis.scoring import score_task
+    from .analysis.weights.mappings import relation_scores, salient_tokens
+    from .analysis.weights.statistics import head_statistics
     from .models.loading import load_model
     from .plots import plot
     from .results.graph import load_circuit
@@ -26,22 +27,22 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    "attribute_edges": "analysis.edges",
-    "compare": "analysis.explained",
-    "evaluate_circuit": "analysis.circuits",
-    "explained_effect": "analysis.explained",
-    "faithfulness_curve": "analysis.circuits",
-    "head_statistics": "analysis.head_weights",
+    "attribute_edges": "analysis.circuits.attribution",
+    "compare": "analysis.patching.explained",
+    "evaluate_circuit": "analysis.circuits.evaluation",
+    "explained_effect": "analysis.patching.explained",
+    "faithfulness_curve": "analysis.circuits.evaluation",
+    "head_statistics": "analysis.weights.statistics",
     "load_circuit": "results.graph",
     "load_model": "models.loading",
     "load_task": "tasks.loading",
     "measure": "analysis.quality",
     "mediation": "analysis.mediation",
-    "mib_scores": "analysis.circuits",
-    "patch_heads": "analysis.patching",
+    "mib_scores": "analysis.circuits.evaluation",
+    "patch_heads": "analysis.patching.effects",
     "plot": "plots",
-    "relation_scores": "analysis.head_weights",
-    "salient_tokens": "analysis.head_weights",
+    "relation_scores": "analysis.weights.mappings",
+    "salient_tokens": "analysis.weights.mappings",
     "score_task": "analysis.scoring",
     "sparsify": "training.sparsify",
 }

@@ -70,7 +70,7 @@ def _task(args: argparse.Namespace, model: Any) -> Any:
 def _check(args: argparse.Namespace) -> None:
     from .analysis.scoring import score_task
     from .models.loading import load_model
-    from .report.publishing import accept
+    from .report.claims import accept
 
     model = load_model(args.model, device=args.device, dtype=args.dtype)
     scores = score_task(model, _task(args, model))
@@ -86,7 +86,7 @@ def _compare(args: argparse.Namespace) -> None:
     from .errors import check_share
     from .models.loading import load_pair
     from .plots.curves import explained_effect_figure
-    from .report import publishing
+    from .report import claims, publishing
     from .storage.files import writable_folder
 
     check_share("--threshold", args.threshold)
@@ -94,13 +94,11 @@ def _compare(args: argparse.Namespace) -> None:
     cache = args.cache or out / "cache"
     models = load_pair(args.model_a, args.model_b, args.device, args.dtype)
     options = {k: getattr(args, k) for k in ("threshold", "ranking", "ablation", "grid", "seed")}
-    result = publishing.checked_compare(
+    result = claims.checked_compare(
         *models, _task(args, models[0]), args.force, cache=cache, **options
     )
-    price = publishing.price(*models, cache)
-    figure = explained_effect_figure(
-        [result], publishing.explained_caption([result], [price["text"]])
-    )
+    price = claims.price(*models, cache)
+    figure = explained_effect_figure([result], claims.explained_caption([result], [price["text"]]))
     headline = {"panels": {result.title: result.summary() | {"price": price}}}
     parameters = {key: value for key, value in vars(args).items() if key != "run"}
     sources = [publishing.provenance(model) for model in models]

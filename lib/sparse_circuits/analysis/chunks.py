@@ -29,7 +29,7 @@ def code_version() -> str:
     """A hash of the code that computes results. Plots are left out, so restyling is free."""
     digest = hashlib.sha256(torch.__version__.encode())
     for package in ("models", "tasks", "analysis"):
-        for path in sorted((Path(__file__).parents[1] / package).glob("*.py")):
+        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 

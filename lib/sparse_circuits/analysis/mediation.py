@@ -23,7 +23,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..models import norms
-from ..models.attention import Layout, attend
+from ..models.attention import Layout, attend, ungrouped
 from ..models.model import Model
 from ..models.network import Network, weight
 from ..results.curves import Curve
@@ -70,7 +70,7 @@ class Frozen:
         block, pattern = self.network.blocks[layer], self.patterns[layer]
         w_value = norms.fold(block.norm1, block.per_head(weight)[2])  # [width, kv_head, d_head]
         v = torch.einsum("rpw,whd->rphd", change, w_value) * self.value_scales[layer]
-        v = v.repeat_interleave(len(pattern) // v.shape[2], 2)
+        v = ungrouped(v, len(pattern))
         z = torch.einsum("hqk,rkhd->rqhd", pattern.to(v.dtype), v)
         return v, z, change + z.flatten(-2) @ weight(block.maps["out"])
 

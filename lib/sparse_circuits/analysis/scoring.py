@@ -1,9 +1,10 @@
-"""`score_task`: whether a model can do a task at all."""
+"""`score_task`, and the checks of a task's metric that every analysis makes."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..errors import InputError, warn
 from ..models.hardware import batch_size
@@ -56,3 +57,9 @@ def score_task(model: Model, task: Task, *, cache: PathLike | None = None) -> Sc
     scores = as_scores(model, task, stacked(results, "metrics"))
     warn_of(scores.doubts)
     return scores
+
+
+def gradients(metric: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    if not metric.requires_grad:
+        raise InputError("This needs the metric's gradient. Make the function return a tensor.")
+    return torch.autograd.grad(metric.sum(), inputs)

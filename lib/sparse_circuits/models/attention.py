@@ -51,6 +51,11 @@ class Attention(NamedTuple):
     gate_logits: Tensor | None  # the same shape
 
 
+def ungrouped(x: Tensor, heads: int) -> Tensor:
+    """A copy of a shared key or value head [..., kv_head, d_head] for each of its query heads."""
+    return x if x.shape[-2] == heads else x.repeat_interleave(heads // x.shape[-2], -2)
+
+
 def is_open(gate_logits: Tensor) -> Tensor:
     return gate_logits > 0
 

@@ -7,6 +7,7 @@ import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator
 
 from ..results.curves import Comparison, Curve
@@ -62,25 +63,47 @@ def draw_curve(
     sns.despine(ax=ax)
 
 
+def _clear_place(ax: Axes, segment: Line2D, width: float, height: float) -> tuple[float, float]:
+    """The lower left corner of a box beside `segment` that the fewest curves cross.
+
+    Lengths are shares of the axes. The places are tried in order of preference.
+    """
+    to_axes = (ax.transData + ax.transAxes.inverted()).transform
+    (left, level), (right, _) = np.sort(to_axes(segment.get_xydata()), axis=0)
+    below, above = level - height, level + 0.02
+    places = [
+        (right + 0.02, below),
+        ((left + right - width) / 2, below),
+        (left - width, above),
+        (left - width, below),
+    ]
+    curves = [to_axes(line.get_xydata()).T for line in ax.lines if line is not segment]
+
+    def clashes(place: tuple[float, float]) -> tuple[bool, int]:
+        x, y = place
+        across = np.linspace(x, x + width, 50)
+        heights = np.array([np.interp(across, *curve) for curve in curves]) - y
+        return x < 0 or x + width > 1, int(((heights > 0) & (heights < height - 0.03)).sum())
+
+    return min(places, key=clashes)
+
+
 def _join(result: Comparison[Any], ax: Axes) -> None:
     """The dashed segment between the curves, labelled with the ratio and the two counts."""
     dense, sparse = result.counts
-    level = result.threshold
-    ax.plot([sparse, dense], [level, level], "k--", marker="|", markersize=9, linewidth=1.4)
-    on_right = (ax.transData + ax.transAxes.inverted()).transform((max(dense, sparse), level))[0]
-    side = 1 if on_right < 0.62 else -1
-    anchor = max(dense, sparse) if side > 0 else min(dense, sparse)
-    labels = [
-        (f"{result.ratio:.1f}x", -14, 15, "bold"),
-        (f"{dense:,} / {sparse:,}", -27, 10, "normal"),
-    ]
-    for text, drop, size, weight in labels:
+    (segment,) = ax.plot(
+        [sparse, dense], [result.threshold] * 2, "k--", marker="|", markersize=9, linewidth=1.4
+    )
+    ratio, counts = f"{result.ratio:.1f}x", f"{dense:,} / {sparse:,}"
+    points = np.array([max(10 * len(ratio), 6 * len(counts)), 30])
+    place = _clear_place(ax, segment, *(points * ax.figure.dpi / 72 / ax.bbox.size))
+    for text, rise, size, weight in ((ratio, 16, 15, "bold"), (counts, 3, 10, "normal")):
         ax.annotate(
             text,
-            (anchor, level),
-            (5 * side, drop),
+            place,
+            (0, rise),
+            xycoords="axes fraction",
             textcoords="offset points",
-            ha="left" if side > 0 else "right",
             size=size,
             weight=weight,
             path_effects=HALO,
@@ -124,11 +147,11 @@ def cumulative_mass_figure(
         if control and control.links:
             curve = getattr(control, name)
             ax.plot(curve.x, curve.mean, color=GREY, linewidth=1, label=plain(control.model))
+        ax.set_ylim(0, 1.04)
         labels = f"Non Sparse {result.dense.model}", result.sparse.model
         draw_comparison(result, ax, (BLUE, ORANGE), labels)
         ax.set_title("")
         ax.set_title(result.title, loc="left", weight="bold")
         ax.grid(alpha=0.25)
-        ax.set_ylim(0, 1.04)
     axes[0].legend().remove()
     return captioned(axes[0], caption)

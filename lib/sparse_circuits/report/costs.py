@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..errors import InputError
 from ..models.hardware import check_room, device_name, matmul_flops, pick_device, pick_dtype
-from ..models.loading import KNOWN, adapter_folder, base_of, outline, resolve
 from ..models.model import linear_flops
+from ..models.sources import KNOWN, adapter_folder, base_of, outline, resolve
 from ..progress import duration
 from ..storage.files import DATA, read_json
 from ..training.recipe import make_recipe
@@ -75,15 +75,17 @@ def _jobs(name: str, p: Mapping[str, Any]) -> Iterator[tuple[str, list[Size], fl
             curve = p["grid"] + 20 if p["grid"] else heads / 2
             tokens = sum(CHANGED_TOKENS.get(task, 42) for task in p[f"{prefix}tasks"])
             flops += round(prompts * tokens * (ranking + curve) * size.blocks)
-        else:  # roughly so many passes over a 20-token prompt
-            flops += prompts * 20 * (16 if name == "cumulative_mass" else 100) * size.blocks
+        else:
+            passes = {"cumulative_mass": 16, "robustness": 10 * heads}.get(name, 100)  # roughly
+            flops += prompts * 20 * passes * size.blocks  # over a 20-token prompt
         yield dense, pair, 2 * flops
 
 
 def training_advice(dense: str, device: str) -> str:
     """The command that makes a sparse `dense`, and its estimated cost."""
     size, source = Size.of(dense), resolve(dense)[0]
-    shipped = [p.stem for p in (DATA / "recipes").glob("*.json") if read_json(p)["model"] == source]
+    files = (DATA / "recipes").glob("*.json")
+    shipped = sorted(path.stem for path in files if read_json(path)["model"] == source)
     recipes = [make_recipe(s) for s in (read_stages(shipped[0])["stages"] if shipped else [{}])]
     flops = sum(training_flops(size.blocks, size.unembedding, r, sampled=True) for r in recipes)
     chosen, out = pick_device(device), f"runs/sparse-{Path(dense).name}"

@@ -17,8 +17,8 @@ from ..plots.heads import patterns_figure
 from ..results.curves import Comparison
 from ..results.heads import EffectCurve
 from ..tasks.loading import BUILT_IN, load_task
+from .claims import checked_compare
 from .notebook import as_html
-from .publishing import checked_compare
 
 TYPED = "a typed prompt pair"
 EXAMPLE = {

@@ -49,9 +49,9 @@ def train(
     if ranks.world()[1] > 1:
         objective = nn.parallel.DistributedDataParallel(objective)
     first = len(state.log)
-    progress = bar(
-        range(first, recipe.steps), "Training", initial=first, total=recipe.steps, smoothing=0
-    )
+    steps = range(first, recipe.steps)
+    # Recent steps set the time left: a step that gathers a pool of text takes minutes.
+    progress = bar(steps, "Training", initial=first, total=recipe.steps, smoothing=0.1)
     for step in progress:
         started, multiplier = time.perf_counter(), state.controller.multiplier
         batch = batches[step]

@@ -17,8 +17,9 @@ from ..analysis.scoring import score_task
 from ..errors import InputError, check_count
 from ..models import adapters
 from ..models.hardware import device_name, matmul_flops
-from ..models.loading import adapter_folder, load_model
+from ..models.loading import load_model
 from ..models.model import Model
+from ..models.sources import adapter_folder
 from ..progress import duration, say
 from ..storage.files import PathLike, check_version, read_json, writable_folder, write_json
 from ..tasks.loading import load_task

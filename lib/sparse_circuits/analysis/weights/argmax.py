@@ -11,7 +11,7 @@ tile within that bound is searched at full precision, and so the result stays ex
 import torch
 from torch import Tensor
 
-from ..models.hardware import has_fast_bf16
+from ...models.hardware import has_fast_bf16
 
 CPU_TILE = (1024, 512)  # sources and targets; small enough to stay in the cache
 GPU_TILE = (65536, 2048)

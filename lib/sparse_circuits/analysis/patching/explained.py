@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, check_choice, check_share
-from ..models.model import Model, check_same_tokens
-from ..results.curves import Comparison
-from ..results.heads import NO_EFFECT, EffectCurve
-from ..storage.files import PathLike
-from ..tasks.task import Task, check_fit
-from .chunks import Arrays, stacked
-from .grids import geometric, refined
-from .patching import Patcher, Recorded
-from .scoring import as_scores, warn_of
+from ...errors import InputError, check_choice, check_share
+from ...models.model import Model, check_same_tokens
+from ...results.curves import Comparison
+from ...results.heads import NO_EFFECT, EffectCurve
+from ...storage.files import PathLike
+from ...tasks.task import Task, check_fit
+from ..chunks import Arrays, stacked
+from ..grids import geometric, refined
+from ..scoring import as_scores, warn_of
+from .effects import Patcher, Recorded
 
 RANKINGS = ["per-prompt", "shared", "signed", "iterative", "random", "gradient"]
 

@@ -14,16 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, check_choice
-from ..models.attention import Layout, attend
-from ..models.model import Model
-from ..results.heads import Effects
-from ..storage.files import PathLike
-from ..tasks.task import Pair, Task, check_fit
-from .chunks import Arrays, map_items, stacked
+from ...errors import check_choice
+from ...models.attention import Layout, attend
+from ...models.model import Model
+from ...models.network import Network
+from ...models.packing import packed
+from ...results.heads import Effects
+from ...storage.files import PathLike
+from ...tasks.task import Pair, Task, check_fit
+from ..chunks import Arrays, map_items, stacked
+from ..scoring import as_scores, gradients, warn_of
 from .plain import PlainPair
 from .replay import FastPair, record
-from .scoring import as_scores, warn_of
 
 Recorded = FastPair | PlainPair
 CLEAN, CORRUPT = 0, 1
@@ -56,10 +58,14 @@ class Patcher:
     def _bridge(self) -> Any:
         return self.model.to_transformer_lens()
 
+    @functools.cached_property
+    def _network(self) -> Network:
+        return packed(self.model.network)
+
     def _record(self, pairs: Sequence[Pair]) -> Iterator[Recorded]:
         if self.plain:
             return (PlainPair(self._bridge, self.model.device, self.task, pair) for pair in pairs)
-        return record(self.model.network, self.task, pairs)
+        return record(self._network, self.task, pairs)
 
     @functools.cached_property
     def _mean_z(self) -> Tensor:
@@ -150,12 +156,6 @@ class Patcher:
             resid = block.finish(resid, outputs[-1])
         metric = self.task.from_hidden(network, [pair], network.final_norm(resid[:, -1:]))
         return torch.cat(gradients(metric, outputs))
-
-
-def gradients(metric: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    if not metric.requires_grad:
-        raise InputError("This needs the metric's gradient. Make the function return a tensor.")
-    return torch.autograd.grad(metric.sum(), inputs)
 
 
 def patch_heads(

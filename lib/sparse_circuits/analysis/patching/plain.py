@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.hardware import batch_size, in_batches
-from ..tasks.task import Pair, Task
+from ...models.hardware import batch_size, in_batches
+from ...tasks.task import Pair, Task
 
 
 class PlainPair:

@@ -22,12 +22,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.attention import Layout, Projections, attend
-from ..models.hardware import batch_size, in_batches
-from ..models.network import Network
-from ..tasks.task import Pair, Task, stack_pairs
+from ...models.attention import Layout, Projections, attend
+from ...models.hardware import batch_size, in_batches
+from ...models.network import Network
+from ...tasks.task import Pair, Task, stack_pairs
 
-CPU_ROWS = 640  # go through an MLP together; more would push its neurons out of the cache
+CPU_ROWS = 1280  # go through an MLP together; more would push its neurons out of the cache
 
 
 class Level(NamedTuple):

@@ -12,18 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, check_share, warn
-from ..models.attention import Projections
-from ..models.model import Model
-from ..models.network import Block, Rotation, weight
-from ..results.graph import Circuit, Evaluation, FaithfulnessCurve, Graph, MibScores
-from ..results.heads import NO_EFFECT
-from ..storage.files import PathLike
-from ..tasks.task import Pair, Task, check_fit
-from .chunks import Arrays, map_items, stacked
-from .edges import Baselines, head_outputs, pairs_at_once, ungrouped, wiring_of
-from .grids import geometric, refined
-from .scoring import as_scores, warn_of
+from ...errors import InputError, check_share, warn
+from ...models.attention import Projections, ungrouped
+from ...models.model import Model
+from ...models.network import Block, Rotation, weight
+from ...results.graph import Circuit, Evaluation, FaithfulnessCurve, Graph, MibScores
+from ...results.heads import NO_EFFECT
+from ...storage.files import PathLike
+from ...tasks.task import Pair, Task, check_fit
+from ..chunks import Arrays, map_items, stacked
+from ..grids import geometric, refined
+from ..scoring import as_scores, warn_of
+from .baselines import Baselines, head_outputs, pairs_at_once, wiring_of
 
 MIB_FRACTIONS = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0])
 

@@ -1,0 +1,1 @@
+"""Circuit edges: scoring them by gradients, and evaluating the circuits that they form."""

@@ -1,0 +1,1 @@
+"""Replacing heads' outputs: single effects, and the explained-effect curve."""

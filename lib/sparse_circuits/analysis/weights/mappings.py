@@ -1,0 +1,96 @@
+"""Which tokens a head maps to which: its salient tokens, and its scores on a relation.
+
+A relation's score is the share of its pairs whose target is among the source's top k logits.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from ...errors import check_count
+from ...models.model import Model
+from ...storage.files import PathLike
+from ...tasks.relations import relation_ids
+from ..chunks import Arrays, map_items, stacked
+from .reader import HeadReader, checked_heads, head_frame
+
+
+@torch.no_grad()
+def salient_tokens(
+    model: Model,
+    head: tuple[int, int],
+    tokens: int = 30,
+    targets: int = 5,
+    *,
+    first_mlp: bool = True,
+) -> pd.DataFrame:
+    """The head's most salient tokens, each with its top targets."""
+    check_count("tokens", tokens)
+    check_count("targets", targets)
+    (layer, index), reader = checked_heads(model, [head])[0], HeadReader(model, first_mlp)
+    values, w_out = reader.factors(layer, index)
+    saliency, sources = reader.saliency(layer, values, w_out).topk(min(tokens, model.vocab))
+    tops = (values[sources] @ w_out @ reader.unembedding.T).topk(min(targets, model.vocab)).indices
+    return pd.DataFrame(
+        {
+            "token": model.pieces(sources),
+            "saliency": saliency.cpu().numpy(),
+            "targets": [model.pieces(row) for row in tops],
+        }
+    )
+
+
+@torch.no_grad()
+def relation_scores(
+    model: Model,
+    relation: Any,
+    heads: Iterable[tuple[int, int]] | None = None,
+    *,
+    k: int | None = None,
+    first_mlp: bool = True,
+    cache: PathLike | None = None,
+) -> pd.DataFrame:
+    """How far each head promotes a relation (`score`), and how far it suppresses it.
+
+    `relation` is a shipped one's name, a list of (source, target) words, or a table with those
+    columns. `k` is 1 for a relation that copies, and otherwise 10.
+    """
+    chosen = checked_heads(model, heads)
+    sources, targets = torch.tensor(relation_ids(model, relation), device=model.device).T
+    k = (1 if sources.equal(targets) else 10) if k is None else k
+    check_count("k", k)
+    reader, d_head = HeadReader(model, first_mlp, sources), model.network.blocks[0].d_head
+
+    def work(layer: int, head: int) -> Arrays:
+        values, w_out = reader.factors(layer, head)
+        outputs, found = w_out @ reader.unembedding.T, []
+        for some, wanted in zip(values.split(64), targets.split(64), strict=True):
+            logits = some @ outputs
+            own = logits.gather(1, wanted[:, None])
+            # The (k + 1)th from each end is strictly beyond: ties count against the target.
+            ends = [
+                (sign * logits).topk(min(k + 1, model.vocab)).values[:, -1:] for sign in (1, -1)
+            ]
+            found.append(torch.cat([own > ends[0], -own > ends[1]], 1))
+        return {"scores": torch.cat(found).cpu().double().mean(0).numpy()}
+
+    results = map_items(
+        f"Scoring a relation, {model.name}",
+        model,
+        chosen,
+        lambda part: [work(*head) for head in part],
+        chunk=1,
+        flops_each=2 * model.vocab * d_head * (model.network.width + len(sources)),
+        method=("relation", sources.tolist(), targets.tolist(), k, first_mlp, model.vocab),
+        cache=cache,
+    )
+    score, suppression = stacked(results, "scores").T
+    frame = head_frame(model, chosen, score=score, suppression=suppression)
+    frame.attrs |= {
+        "relation": Path(relation).stem if isinstance(relation, str) else "",
+        "pairs": len(sources),
+    }
+    return frame

@@ -1,0 +1,107 @@
+"""From what a user types to where the weights are, and why the hub would not give them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import errors as hub_errors
+from safetensors import SafetensorError
+
+from ..errors import InputError
+from ..storage.files import DATA, read_json
+from .adapters import CARD, read_card
+
+KNOWN = read_json(DATA / "models.json")["models"]  # hub name -> label, revision, short name
+
+
+ADAPTERS = DATA / "adapters"
+
+
+def adapter_folder(model: Any) -> Path | None:
+    """The folder of the adapter that `model` names, or None if it names something else."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    for folder in (Path(model).expanduser(), ADAPTERS / model):
+        if (folder / CARD).is_file():
+            return folder
+    return None
+
+
+def base_of(adapter: Path) -> tuple[str, str | None]:
+    """The hub name or folder of an adapter's dense model, and its revision."""
+    base = read_card(adapter)["base"]
+    inside = adapter / base["source"]
+    return str(inside) if inside.is_dir() else base["source"], base["revision"]
+
+
+def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple[str, str | None]:
+    """A folder's absolute path, or a model's full hub name with its pinned revision."""
+    path = Path(model).expanduser()
+    if (path / "config.json").is_file():
+        return str(path.resolve()), None
+    for name, known in KNOWN.items():
+        if model in (name, known["short"]):
+            return name, revision or known.get("revision")
+    if (path / "checkpoint.safetensors").is_file():
+        raise InputError(f"Training in {path} has not finished. Repeat its command to resume it.")
+    if path.exists() or not isinstance(model, str) or model.startswith((".", "/", "~")):
+        raise InputError(
+            f"{path} is not a folder with a model (config.json) or an adapter ({CARD}). "
+            "Check the path."
+        )
+    return model, revision
+
+
+@contextlib.contextmanager
+def explained_failures(source: str) -> Iterator[None]:
+    """Turn the hub's and transformers' long errors into a cause and a way out."""
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        causes: list[BaseException] = [error]
+        while cause := causes[-1].__cause__ or causes[-1].__context__:
+            causes.append(cause)
+
+        def caused_by(*kinds: type[BaseException]) -> bool:
+            return any(isinstance(cause, kinds) for cause in causes)
+
+        shipped = ", ".join(sorted(path.parent.name for path in ADAPTERS.glob(f"*/{CARD}")))
+        spelling = (
+            "Check the spelling: give a hub name such as 'EleutherAI/pythia-70m', a folder, "
+            f"or a shipped adapter ({shipped})."
+        )
+        if caused_by(hub_errors.GatedRepoError):
+            why = "its repository is gated. Accept its terms on the hub, then run `hf auth login`."
+        elif caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+            why = f"there is no such model. {spelling}"
+        elif caused_by(hub_errors.HfHubHTTPError):
+            why = f"the hub does not serve it. {spelling}"
+        elif caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
+            why = "it is not in the local cache, and the hub cannot be reached. Connect, or give "
+            why += "the path of a downloaded copy."
+        elif caused_by(SafetensorError):
+            why = "its weights file is cut off or damaged. Download or copy it again."
+        elif "trust_remote_code" in str(error):
+            why = "it would run code from its repository. If you trust that code, call "
+            why += "load_model(..., trust_remote_code=True)."
+        elif "model.safetensors" in str(error):
+            why = "it has no safetensors weights, and pickled ones are never read. Convert them."
+        else:
+            why = str(error).strip().splitlines()[0]
+        raise InputError(f"Cannot load {source!r}: {why}") from error
+
+
+def outline(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The model's modules without their weights, from its configuration alone."""
+    with explained_failures(source):
+        config = transformers.AutoConfig.from_pretrained(
+            source, revision=revision, trust_remote_code=trust_remote_code
+        )
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(
+                config, trust_remote_code=trust_remote_code
+            )
