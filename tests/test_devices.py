@@ -28,7 +28,7 @@ def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family,
     task = tiny.task(tiny.load())
     ids = torch.tensor([task.pairs[0].clean], device="meta")
     steps = list(network.steps(ids))
-    parts = [type(s.projections)(*(x if x is None else x[0] for x in s.projections)) for s in steps]
+    parts = [step.projections.at(0) for step in steps]
     base = replay.Recording(ids[0], parts, torch.cat([step.attention.z for step in steps]))
     masks = np.eye(12, dtype=bool).reshape(12, 3, 4)
     baselines = Baselines(network, task, task.pairs)

@@ -1,7 +1,7 @@
 """The one attention function, shared by training, patching, mediation and circuits."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,10 @@ class Projections(NamedTuple):
     v: Tensor  # [..., kv_head, d_head]
     query_term: Tensor | None  # [..., head], for the gate
     key_term: Tensor | None  # [..., head], for the gate
+
+    def at(self, index: Any) -> "Projections":
+        """Every field, indexed along its leading axes."""
+        return self._make(x if x is None else x[index] for x in self)
 
 
 class Layout(NamedTuple):

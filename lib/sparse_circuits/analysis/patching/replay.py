@@ -16,7 +16,7 @@ The tree is planned on the host from the masks alone, so the loop never waits fo
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from ...models.hardware import batch_size, in_batches
 from ...models.network import Network
 from ...tasks.task import Pair, Task, stack_pairs
 
-CPU_ROWS = 1280  # go through an MLP together; more would push its neurons out of the cache
+CPU_ROWS = 640  # go through an MLP together; more would push its neurons out of the cache
 
 
 class Level(NamedTuple):
@@ -75,6 +75,21 @@ class Recording:
     z: Tensor  # [layer, pos, head, d_head]
 
 
+def _gather(fresh: Projections, shared: Projections, rows_of: Tensor, queries: int) -> Projections:
+    """From rows to [state, pos, ...]: the last `queries` queries, and every key and value."""
+    prefix = len(shared.k)
+    before = torch.arange(prefix, device=rows_of.device).expand(len(rows_of), -1)
+    asked, seen = rows_of[:, -queries:], torch.cat([before, rows_of + prefix], 1)
+    inputs = {}
+    for name, rows in fresh._asdict().items():
+        if rows is not None and name in ("q", "query_term"):
+            rows = _take(rows, asked)
+        elif rows is not None:
+            rows = _take(torch.cat([getattr(shared, name), rows]), seen)
+        inputs[name] = rows
+    return Projections(**inputs)
+
+
 def replay(
     network: Network, base: Recording, donor: Tensor, first: np.ndarray, masks: np.ndarray
 ) -> Tensor:
@@ -82,32 +97,22 @@ def replay(
     device, length = network.device, len(base.ids)
     prefix = int(first[masks.any(0)].min(initial=length - 1))
     levels, final_rows = plan(masks, first - prefix, length - prefix)
-    layout = Layout.causal(length, device, first_query=prefix)
-    angles = network.rotation(layout.queries)
-    resid = network.embed(base.ids[prefix:], layout.queries[0])  # [row, width]
     position = torch.arange(length - prefix, device=device)
+    angles = network.rotation(prefix + position[None])
+    resid = network.embed(base.ids[prefix:], prefix + position)  # [row, width]
 
     for layer, (block, level) in enumerate(zip(network.blocks, levels, strict=True)):
         rotation = angles and (angles[0][0, position], angles[1][0, position])
-        fresh, recorded = block.project(resid, rotation), base.projections[layer]
         rows_of, parent, position, patched = (
             torch.from_numpy(array).to(device, non_blocking=True) for array in level
         )
-        asked = rows_of
-        if layer == len(levels) - 1:
-            asked, layout = rows_of[:, -1:], Layout.causal(length, device, first_query=length - 1)
-        shared = layout.keys[:, :prefix].expand(len(rows_of), -1)
-        seen = torch.cat([shared, rows_of + prefix], 1)  # [state, key]
-        inputs = {}
-        for name, rows in fresh._asdict().items():
-            if rows is not None and name in ("q", "query_term"):
-                rows = _take(rows, asked)
-            elif rows is not None:
-                rows = _take(torch.cat([getattr(recorded, name)[:prefix], rows]), seen)
-            inputs[name] = rows
-        z = attend(Projections(**inputs), layout, block.gate).z  # [state, query, head, d_head]
-
-        z = z[parent, position - (rows_of.shape[1] - asked.shape[1])]  # [row, head, d_head]
+        start = length - 1 if layer == len(levels) - 1 else prefix  # the first query
+        shared = base.projections[layer].at(slice(prefix))
+        z = attend(
+            _gather(block.project(resid, rotation), shared, rows_of, length - start),
+            Layout.causal(length, device, first_query=start),
+            block.gate,
+        ).z[parent, prefix + position - start]  # [row, head, d_head]
         z = torch.where(patched[..., None], donor[layer, prefix + position], z)
         resid = _take(resid, rows_of[parent, position])
         tiles = math.ceil(len(z) / CPU_ROWS) if z.is_cpu else 1
@@ -168,7 +173,6 @@ def record(network: Network, task: Task, pairs: Sequence[Pair]) -> Iterator[Fast
         sides = []
         for side in range(2):
             row = side * len(pairs) + index
-            cut: list[Any] = [[x if x is None else x[row, :length] for x in p] for p in projections]
-            parts = [Projections(*fields) for fields in cut]
+            parts = [layer.at((row, slice(length))) for layer in projections]
             sides.append(Recording(ids[side, index, :length], parts, z[side, index, :, :length]))
         yield FastPair(network, task, pair, (sides[0], sides[1]), both)
