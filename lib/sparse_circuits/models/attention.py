@@ -25,7 +25,8 @@ class Projections(NamedTuple):
 
     def at(self, index: Any) -> "Projections":
         """Every field, indexed along its leading axes."""
-        return self._make(x if x is None else x[index] for x in self)
+        fields: list[Any] = [x if x is None else x[index] for x in self]
+        return Projections(*fields)
 
 
 class Layout(NamedTuple):
