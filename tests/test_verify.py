@@ -19,20 +19,24 @@ def test_the_committed_figures_and_tables_agree():
 
 
 @pytest.mark.parametrize(
-    ("file", "column"),
+    ("file", "column", "check"),
     [
-        ("explained_effect.csv", "mean"),
-        ("explained_effect.csv", "high"),
-        ("explained_effect.prompts.csv", "7"),
-        ("head_statistics.csv", "output_space"),
+        ("explained_effect.csv", "mean", "Greater Than"),
+        ("explained_effect.csv", "high", "curve"),
+        ("explained_effect.prompts.csv", "7", "Greater Than"),
+        ("head_statistics.csv", "output_space", "output_space"),
+        ("robustness.csv", "low", "rows"),
+        ("circuits.csv", "high", "as it was written"),
     ],
 )
-def test_an_altered_cell_is_caught(tmp_path, file, column):
+def test_an_altered_cell_is_caught(tmp_path, file, column, check):
     shutil.copytree(FIGURES, tmp_path, dirs_exist_ok=True)
     table = pd.read_csv(tmp_path / file)
     table.loc[5, column] += 0.2
     table.to_csv(tmp_path / file, index=False)
-    assert next(verify.failures(tmp_path, seed=None)).startswith(file.split(".")[0])
+    failure = next(verify.failures(tmp_path, seed=None))
+    assert failure.startswith(file.split(".")[0])
+    assert check in failure
 
 
 @pytest.mark.parametrize("name", ["explained_effect", "cumulative_mass", "circuits"])

@@ -21,7 +21,7 @@ from sparse_circuits.models.sources import adapter_folder
 from sparse_circuits.report.claims import price
 from sparse_circuits.results.curves import Comparison, Curve
 from sparse_circuits.results.ratios import ratio_table
-from sparse_circuits.storage.files import read_json
+from sparse_circuits.storage.files import checksum, read_json
 from sparse_circuits.storage.texts import sentences
 
 DERIVED = {"rtol": 1e-3, "atol": 1e-4}  # the files keep six digits
@@ -101,6 +101,8 @@ def derived(figure: Figure) -> Iterator[Check]:
             yield f"{panel}, effect", [side["effect"] for side in sides], effects
             curves = [_curve(r.columns, r / e) for r, e in zip(prompts, effects, strict=True)]
             yield from _against(figure, panel, Comparison(panel, *curves, level))
+    is_whole = checksum(figure.folder / f"{figure.name}.csv") == figure.record["csv_sha256"]
+    yield "the CSV is as it was written", True, is_whole
 
 
 def explained_effect(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, check_choice
-from ..storage.files import check_version, read_json, write_json
+from ..storage.files import check_version, checksum, read_json, write_json
 from ..storage.tensors import read_tensors, write_tensors
 from .gates import BudgetGate, PaperGate
 from .network import Network, weight
@@ -106,11 +106,6 @@ def base_fingerprint(network: Network) -> str:
     return hashlib.sha256(sample.bfloat16().cpu().view(torch.uint8).numpy().data).hexdigest()[:16]
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def save_adapter(folder: Path, adapter: Adapter, card: dict[str, Any]) -> None:
     """Write the weights, then the card, whose presence marks the adapter as complete."""
     tensors = {
@@ -120,7 +115,7 @@ def save_adapter(folder: Path, adapter: Adapter, card: dict[str, Any]) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise InputError("The weights grew too large to store. Train again, at a lower rate.")
     write_tensors(folder / WEIGHTS, tensors)
-    write_json(folder / CARD, {"version": VERSION, **card, "sha256": _checksum(folder / WEIGHTS)})
+    write_json(folder / CARD, {"version": VERSION, **card, "sha256": checksum(folder / WEIGHTS)})
 
 
 def read_card(folder: Path) -> dict[str, Any]:
@@ -147,7 +142,7 @@ def load_adapter(folder: Path, network: Network) -> Adapter:
             f"Its card names {card['base']['source']!r}; use that as the base."
         )
     tensors, _ = read_tensors(folder / WEIGHTS)
-    if _checksum(folder / WEIGHTS) != card["sha256"]:
+    if checksum(folder / WEIGHTS) != card["sha256"]:
         raise InputError(f"{folder / WEIGHTS} is damaged, or is not its card's. Copy both again.")
     adapter = Adapter(network, card["gate"], float(card["gate_bias"]), card["rank"])
     try:

@@ -18,6 +18,7 @@ from ..models.model import Model
 from ..storage.files import (
     STAGING,
     PathLike,
+    checksum,
     move_files,
     writable_folder,
     write_json,
@@ -79,6 +80,7 @@ def publish(
         figure.savefig(Path(scratch, f"{name}.png"), dpi=160)
         figure.savefig(Path(scratch, f"{name}.pdf"), metadata={"CreationDate": None})
         write_table(Path(scratch, f"{name}.csv"), table)
+        record["csv_sha256"] = checksum(Path(scratch, f"{name}.csv"))
         write_json(Path(scratch, f"{name}.json"), _finite(record))
         move_files(Path(scratch), folder)
 
