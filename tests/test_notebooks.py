@@ -43,6 +43,8 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     assert figures([], out, "paper", **values) == 0
     for name in parameters.FIGURES:
         assert written(out, name) == {".png", ".pdf", ".csv", ".json", ".ipynb", ".html"}
+        cells = nbformat.read(out / f"{name}.ipynb", 4).cells
+        assert not any(cell.source.endswith("\n") for cell in cells if cell.cell_type == "code")
 
     record = json.loads((out / "explained_effect.json").read_text())
     panels, table = record["headline"]["panels"], pd.read_csv(out / "explained_effect.csv")

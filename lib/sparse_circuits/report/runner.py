@@ -60,6 +60,7 @@ def _tidy(notebook: Any) -> None:
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}
         if cell.cell_type == "code":
+            cell.source = cell.source.rstrip()  # ruff rejects the newline that papermill adds
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
 
 
