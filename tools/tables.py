@@ -14,6 +14,12 @@ from sparse_circuits.storage.files import read_json, write_text
 
 ROOT = Path(__file__).parents[1]
 Rows = Iterator[list[str]]  # the header comes first
+MEASURES = {  # of one model in a robustness row: the suffix of its column, and a format
+    "heads needed": ("", ".0f"),
+    "heads active": ("_active", ".0f"),
+    "accuracy": ("_accuracy", ".2f"),
+    "effect": ("_effect", "z.2f"),
+}
 
 
 def _headline(figure: str) -> dict[str, Any]:
@@ -69,24 +75,30 @@ def prices() -> Rows:
         yield [model, f"{cost['density']:.2%}", f"{gap:.2f} nats", "; ".join(accuracies)]
 
 
+def _robustness_cells(row: dict[str, Any]) -> list[str]:
+    ratio = _ratio(row["ratio"], row["low"], row["high"])
+    pairs = (
+        f"{row['dense' + suffix]:{form}} / {row['sparse' + suffix]:{form}}"
+        for suffix, form in MEASURES.values()
+    )
+    return [f"{ratio}; fails the task" if row["verdict"] == "doubtful" else ratio, *pairs]
+
+
+def choices() -> Rows:
+    yield ["choice", "ratio", *MEASURES]
+    for row in _headline("robustness")["rows"]:
+        if row["factor"] != "Control":
+            yield [f"{row['factor']}: {row['choice']}", *_robustness_cells(row)]
+
+
 def controls() -> Rows:
-    columns = ["density", "loss above dense", "accuracy", "effect", "heads active", "heads needed"]
-    yield ["on IOI", *columns, "ratio"]
+    yield ["control", "density", "nats above dense", "ratio", *MEASURES]
     headline = _headline("robustness")
-    reference, *others = headline["rows"]
-    rows = {row["choice"]: row for row in others if row["factor"] == "Control"}
-
-    def cells(row: dict[str, Any], side: str) -> list[str]:
-        forms = {"_accuracy": ".2f", "_effect": ".2f", "_active": ".0f", "": ".0f"}
-        return [format(row[side + key], form) for key, form in forms.items()]
-
-    yield ["dense", "100%", "0", *cells(reference, "dense"), ""]
-    for name, cost in headline["prices"].items():
-        row = rows.get(name, reference)
-        ratio = _ratio(row["ratio"], row["low"], row["high"])
-        ratio = "none: it fails the task" if row["verdict"] == "doubtful" else ratio
-        density = f"{cost['density']:.2%}".replace(".00", "")
-        yield [name, density, f"{cost['gap']:.2f}", *cells(row, "sparse"), ratio]
+    for row in headline["rows"]:
+        if row["factor"] == "Control":
+            cost = headline["prices"][row["choice"].partition(",")[0]]
+            density, gap = f"{cost['density']:.2%}", f"{cost['gap']:.2f}"
+            yield [row["choice"], density, gap, *_robustness_cells(row)]
 
 
 def _stages(adapter: str) -> Rows:
