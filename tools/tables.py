@@ -179,6 +179,7 @@ def commands() -> Rows:
         "figures": "draws the published figures into `figures/`, and rebuilds these tables",
         "verify": "checks the committed numbers, and computes a sample afresh",
         "test": "runs the tests, and every notebook on tiny models",
+        "bench": "times patching beside TransformerLens, and checks that the results are equal",
     }
     records = {target: _benchmark(f"make_{target}") for target in jobs}
     yield ["command", "what it does", f"minutes ({_hardware(records.values())})"]
