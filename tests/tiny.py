@@ -1,12 +1,15 @@
-"""Tiny random models of every family, and a tokenizer that knows the built-in tasks' words."""
+"""Tiny random models of every family, and a tokenizer that knows some built-in tasks' words."""
 
 import functools
 import json
 import re
 import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
+import matplotlib.pyplot as plt
+import nbformat
 import pytest
 import torch
 import transformers as tf
@@ -19,6 +22,7 @@ from sparse_circuits.storage.files import DATA
 ROOT = Path(__file__).parents[1]
 FAMILIES = ["gpt2", "gpt_neox", "llama", "qwen2", "olmo"]
 LAYERS, HEADS, WIDTH = 3, 4, 32
+TASKS = ["agreement", "docstring", "greater-than", "induction", "ioi-long", "ioi"]
 END = "<|endoftext|>"
 
 # Prompts of different lengths, which first differ at different positions.
@@ -50,7 +54,8 @@ def shared(name):
 
 @functools.cache
 def tokenizer():
-    files = [*sorted(DATA.glob("tasks/*.json")), *sorted(DATA.glob("rehearsal/*.json"))]
+    files = [DATA / "tasks" / f"{name}.json" for name in TASKS]
+    files += sorted(DATA.glob("rehearsal/*.json"))
     text = json.dumps([json.loads(path.read_text()) for path in files] + ROWS)
     words = [
         lead + word for word in sorted(set(re.findall("[A-Za-z]+", text))) for lead in ("", " ")
@@ -124,3 +129,16 @@ def launcher(processes):
     local = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     torchrun = f"torch.distributed.run {local} --nproc-per-node={processes} -m".split()
     return [sys.executable, "-m", *(torchrun if processes > 1 else []), "sparse_circuits"]
+
+
+def run_cells(notebook, values, times=1):
+    """Run each code cell `times` in this process, with `values` in place of the parameters."""
+    variables = {}
+    with warnings.catch_warnings():
+        for cell in nbformat.read(notebook, 4).cells:
+            for _ in range(times if cell.cell_type == "code" else 0):
+                exec(cell.source, variables)
+                plt.close("all")
+            if "parameters" in cell.metadata.get("tags", []):
+                variables |= {name: value for name, value in values.items() if name in variables}
+    return variables
