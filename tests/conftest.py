@@ -12,7 +12,7 @@ matplotlib.use("agg")
 @pytest.fixture(autouse=True)
 def _random_models_may_fail_their_tasks():
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(cannot do|carry none of)")
+        warnings.filterwarnings("ignore", ".*(cannot do|carry none of|nothing to explain)")
         yield
 
 

@@ -10,7 +10,8 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.analysis.circuits import baselines
-from sparse_circuits.models.attention import Layout, attend
+from sparse_circuits.models.attention import Layout
+from sparse_circuits.models.sites import Sites
 from sparse_circuits.results.wiring import Wiring
 
 CASES = [(family, gate) for family in tiny.FAMILIES for gate in (None, "budget")]
@@ -23,7 +24,7 @@ def run_graph(model, pair, embedded, change, held=None):
     """
     held = {} if held is None else held
     network, layout = model.network, Layout.causal(len(pair.clean), model.device)
-    outputs, resid, rotation = {"input": embedded}, embedded, network.rotation(layout.keys)
+    outputs, resid, rotation = {"input": embedded}, embedded, network.rotations(layout.keys)[0]
     for layer, block in enumerate(network.blocks):
         mid, written = resid + block.maps["out"](torch.zeros_like(resid)), {}
         for head in range(tiny.HEADS):
@@ -32,9 +33,8 @@ def run_graph(model, pair, embedded, change, held=None):
                 block.project(resid + change(f"{name}<{x}>", outputs), rotation) for x in "qkv"
             )
             inputs = q._replace(k=k.k, key_term=k.key_term, v=v.v)
-            z = attend(
-                inputs, layout, block.gate, opener=lambda g, n=name: held.setdefault(n, g > 0)
-            ).z
+            hold = Sites({"open": lambda _, now, n=name: held.setdefault(n, now)}, layer)
+            z = block.attend(inputs, layout, hold)
             written[name] = z[:, :, head] @ block.w_out[head]
         mid = mid + sum(written.values())
         reads = (resid, outputs) if block.parallel else (mid, outputs | written)

@@ -10,7 +10,7 @@ import pytest
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
-from sparse_circuits.report.costs import Size
+from sparse_circuits.models.sizes import Size
 
 
 def test_help_imports_nothing_heavy():

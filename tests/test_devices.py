@@ -8,12 +8,15 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.circuits import attribution, evaluation
+from sparse_circuits.analysis.ablation import Ablation
+from sparse_circuits.analysis.circuits import attribution
 from sparse_circuits.analysis.circuits.baselines import Baselines
+from sparse_circuits.analysis.circuits.masked import MaskedRun
 from sparse_circuits.analysis.patching import replay
 from sparse_circuits.models.adapters import Adapter
 from sparse_circuits.models.families import describe
 from sparse_circuits.models.sampling import sample
+from sparse_circuits.models.sites import Tape
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -27,16 +30,16 @@ def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family,
         network = network.with_gates(Adapter(network, "budget", 1.0, 2).gates)
     task = tiny.task(tiny.load())
     ids = torch.tensor([task.pairs[0].clean], device="meta")
-    steps = list(network.steps(ids))
-    parts = [step.projections.at(0) for step in steps]
-    base = replay.Recording(ids[0], parts, torch.cat([step.attention.z for step in steps]))
+    projections, z = Tape(), Tape()
+    network.hidden(ids, projections=projections, z=z)
+    base = replay.Recording(ids[0], [p.at(0) for p in projections.values()], z.stack()[:, 0])
     masks = np.eye(12, dtype=bool).reshape(12, 3, 4)
-    baselines = Baselines(network, task, task.pairs)
+    baselines = Baselines(network, task.pairs, Ablation("corrupt", task, None))
     scores = attribution._score_batch(baselines, torch.ones(2, device="meta"))
     outputs = [
         replay.replay(network, base, base.z, np.full((3, 4), 2), masks),
         scores,
-        evaluation._run(baselines, scores),
+        MaskedRun(baselines, scores).states(),
         sample(network, ids, 20, 1.0, torch.Generator())[1],
     ]
     assert all(output.is_meta for output in outputs)
@@ -55,7 +58,7 @@ def test_analyses_take_bfloat16_weights():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_training_works_under_autocast(tmp_path, monkeypatch, dtype):
+def test_training_works_in_mixed_precision(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr("sparse_circuits.training.precision.has_fast_bf16", lambda device: True)
     dense = tiny.load("llama", dtype=dtype)
     sparse = sc.sparsify(dense, tmp_path, steps=3, batch=2, recompute=True)

@@ -63,6 +63,7 @@ def test_shares_match_finite_differences(family, gate):
     model = tiny.load(family, gate)
     ids = torch.tensor(model.encode(PROMPT))
     sources, targets, strengths, shares = trace_links(model.network, ids)
+    shares = torch.stack(list(shares))
     frozen, rng = FrozenByHand(model, ids), np.random.default_rng(0)
     assert len(sources) == 12
     assert (shares[:, frozen.patterns == 0] == 0).all()
@@ -101,7 +102,7 @@ def test_curves_are_sorted_cumulative_shares(tmp_path):
     model, prompts = tiny.load("llama"), [PROMPT, tiny.ROWS[0][0]]
     sc.mediation(model, prompts, cache=tmp_path)
     mass = sc.mediation(model, prompts, cache=tmp_path)
-    c = trace_links(model.network, torch.tensor(model.encode(PROMPT)))[3][0].abs()
+    c = next(trace_links(model.network, torch.tensor(model.encode(PROMPT)))[3]).abs()
     for curve, parts in ((mass.edges, c), (mass.heads, c.sum((2, 3)))):
         expected = (parts.flatten().sort(descending=True).values.cumsum(0) / c.sum()).numpy()
         shown = min(len(expected), len(curve.x))

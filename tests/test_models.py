@@ -14,8 +14,9 @@ from sparse_circuits.models.sampling import sample
 from sparse_circuits.storage.texts import read_texts
 
 IDS = torch.randint(1, 900, (2, 11), generator=torch.Generator().manual_seed(0))
-VARIANTS = [(family, {}) for family in tiny.FAMILIES] + [
+VARIANTS = [(family, {}) for family in tiny.EVERY_FAMILY] + [
     ("gpt_neox", {"use_parallel_residual": False}),
+    ("gpt2", {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}),
     ("olmo", {"clip_qkv": 0.5}),
     ("llama", {"head_dim": 16}),
 ]
@@ -46,7 +47,7 @@ def test_a_given_model_is_left_unchanged():
 
 def test_bfloat16_keeps_rotary_angles_and_metrics_exact():
     model = tiny.load("llama", dtype="bfloat16")
-    assert model.network.rotary.inv_freq.dtype == torch.float32
+    assert model.network.blocks[0].rotary.inv_freq.dtype == torch.float32
     assert model.logits(IDS).dtype == torch.float32
 
 
@@ -73,7 +74,7 @@ def test_gates_follow_their_formulas(kind):
 
 
 @pytest.mark.parametrize("gate", [None, "budget", "paper"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_the_bridge_gives_the_same_logits(family, gate):
     model = tiny.load(family, gate, "float32")
     before = model.logits(IDS)
@@ -94,7 +95,7 @@ def test_cached_generation_keeps_the_gates(family):
         assert torch.equal(bridge.generate(ids[:, :4], use_past_kv_cache=cached, **options), ids)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", "gemma3_text"])
 def test_sampling_and_packing_give_the_plain_states(family):
     network = tiny.load(family, "budget").network
     ids, states = sample(network, IDS[:, :3], 9, 1.0, torch.Generator().manual_seed(0))

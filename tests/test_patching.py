@@ -19,7 +19,7 @@ EXACT = {"atol": 2e-5, "rtol": 0}  # transformers takes some softmaxes and norms
 
 
 @pytest.mark.parametrize("gate", [None, "budget"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_fast_and_plain_paths_agree(family, gate):
     model = tiny.load(family, gate)
     task = tiny.task(model)
@@ -232,7 +232,7 @@ def test_different_tokenizers_are_refused():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("gate", [None, "budget"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_packed_weights_give_the_same_effects(monkeypatch, family, gate):
     model = tiny.load(family, gate, dtype="float32")
     effects = []

@@ -12,7 +12,7 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits.report.notebook import as_html
 from sparse_circuits.results.curves import Curve
-from sparse_circuits.storage.files import atomic
+from sparse_circuits.storage.files import staged
 from sparse_circuits.storage.tables import write_table
 
 AWKWARD = r"$\nosuch{$ <b>"
@@ -80,8 +80,8 @@ def test_text_stays_text_in_csv_and_html(tmp_path):
 
 def test_a_failed_write_loses_nothing(tmp_path):
     def fail():
-        with atomic(tmp_path / "file") as scratch:
-            scratch.write_text("half")
+        with staged(tmp_path) as scratch:
+            (scratch / "file").write_text("half")
             raise KeyboardInterrupt
 
     (tmp_path / "file").write_text("old")
@@ -91,7 +91,7 @@ def test_a_failed_write_loses_nothing(tmp_path):
 
 
 def test_a_wide_band_does_not_squash_the_curve():
-    values = np.array([[0, 9, 1], [0, -8, 1.0]])
-    figure = sc.plot(Curve("m", "heads", np.arange(3), values, np.arange(2), 2))
+    values = np.array([[0, 9, 1], [0, -8, 1.0]] * 2)
+    figure = sc.plot(Curve("m", "heads", np.arange(3), values, np.arange(4), 4))
     figure.draw_without_rendering()
     assert figure.axes[0].get_ylim() == pytest.approx((-0.3, 1.3), abs=0.1)

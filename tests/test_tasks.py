@@ -12,8 +12,8 @@ import tiny
 from sparse_circuits.storage import files, tables
 from sparse_circuits.storage.files import DATA, read_json
 from sparse_circuits.storage.texts import read_texts, sentences
+from sparse_circuits.tasks.answers import needs_space
 from sparse_circuits.tasks.loading import BUILT_IN
-from sparse_circuits.tasks.rows import needs_space
 
 FRAME = pd.DataFrame(tiny.RECORDS)
 CSV = FRAME.to_csv(index=False)

@@ -13,11 +13,14 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
 from sparse_circuits.models.adapters import Adapter
+from sparse_circuits.models.sampling import FREE, sample
+from sparse_circuits.models.sites import Tape
 from sparse_circuits.storage.tensors import read_tensors
 from sparse_circuits.training import loop, objective, precision
 from sparse_circuits.training.batches import Batches
 from sparse_circuits.training.recipe import make_recipe
 from sparse_circuits.training.stages import read_stages
+from sparse_circuits.training.text import opening_rows
 
 SMALL = {"batch": 4, "context": 32, "rank": 4, "pool": 3}
 IDS = [list(range(5, 25))]
@@ -32,7 +35,7 @@ def dense(family="gpt2"):
 
 
 @pytest.mark.parametrize("gate", ["budget", "paper"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_every_family_trains_and_reloads(tmp_path, family, gate):
     before = dense(family).logits(IDS)
     settings = SMALL | {"rank": None if gate == "paper" else 4, "gate": gate, "steps": 3}
@@ -67,13 +70,15 @@ def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
         Batches(model, recipe, None, tmp_path, 0)[0],
         Adapter(model.network, "budget", 1.0, 4),
     )
-    _, (fit, density, _) = objective.Objective(model.network, adapter, recipe, False)(batch, 0.1, 0)
+    terms = objective.Objective(model.network, adapter, recipe, False).terms
+    fit, density, *_ = terms(batch, torch.arange(4), 0)
     sparse = adapter.attached(model.network)
     ours, theirs = (
         sparse.unembed(sparse.hidden(batch.ids)).log_softmax(-1),
         model.logits(batch.ids).log_softmax(-1),
     )
-    opened = sum(step.attention.pattern.count_nonzero() for step in sparse.steps(batch.ids))
+    sparse.hidden(batch.ids, pattern=(patterns := Tape()))
+    opened = patterns.stack().count_nonzero()
     assert len(batch.columns) < model.vocab / 2
     assert fit.item() == pytest.approx(
         (theirs.exp() * (theirs - ours)).sum(-1).mean().item(), rel=0.1
@@ -84,9 +89,8 @@ def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
 def test_the_bfloat16_working_copy_predicts_what_the_model_does(gpt2, monkeypatch):
     monkeypatch.setattr(precision, "has_fast_bf16", lambda device: True)
     ids = torch.tensor([gpt2.encode("When Mary and John went to the store, John gave a drink to")])
-    network = precision.working_copy(gpt2.network)
-    with precision.autocast(network):
-        ours = network.unembed(network.hidden(ids)).log_softmax(-1)
+    network = precision.working_copy(gpt2)
+    ours = network.unembed(network.hidden(ids)).log_softmax(-1)
     theirs = gpt2.logits(ids).log_softmax(-1)
     assert 0 < (theirs.exp() * (theirs - ours)).sum(-1).mean() < 2e-3
 
@@ -198,11 +202,11 @@ def test_a_stream_resumes_and_recomputing_changes_nothing(tmp_path, monkeypatch)
 
 
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
-    real = objective.Objective.forward
+    real = objective.Objective.backward
     monkeypatch.setattr(
         objective.Objective,
-        "forward",
-        lambda self, batch, m, step: real(self, batch, math.nan if step == 5 else m, step),
+        "backward",
+        lambda self, batch, m, step, _: real(self, batch, math.nan if step == 5 else m, step),
     )
     with pytest.raises(sc.InputError, match="finite at step 6"):
         sc.sparsify(dense(), tmp_path, steps=9, checkpoint_every=2, **SMALL)
@@ -276,3 +280,50 @@ def test_bad_settings_are_refused_before_anything_is_written(tmp_path, settings,
     with pytest.raises(sc.InputError, match=message):
         sc.sparsify(dense(), tmp_path, **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_higher_rank_starts_from_the_same_model(tmp_path):
+    first = sc.sparsify(dense(), tmp_path / "a", steps=3, **SMALL)
+    still = dict.fromkeys(["rate", "scalar_rate", "vector_rate"], 1e-12)
+    settings = SMALL | still | {"steps": 1, "init": tmp_path / "a"}
+    second = sc.sparsify(dense(), tmp_path / "b", **settings | {"rank": 7})
+    assert weights(tmp_path / "b")["updates.0.up.a"].shape[1] == second.card["rank"] == 7
+    torch.testing.assert_close(second.logits(IDS), first.logits(IDS))
+    with pytest.raises(sc.InputError, match="cannot lower"):
+        sc.sparsify(dense(), tmp_path / "c", **settings | {"rank": 2})
+
+
+def test_openings_start_their_share_of_rows_and_have_the_teachers_states(tmp_path):
+    model, recipe = dense(), make_recipe(SMALL | {"openings": 0.5})
+    starts = opening_rows(model, recipe, 200, seed=0)
+    assert (starts[:, 1] != FREE).float().mean() == pytest.approx(0.5, abs=0.1)
+    ids, states = sample(model.network, starts[:9], 32, 1.0, torch.Generator(), given=1)
+    assert torch.equal(ids[starts[:9] != FREE], starts[:9][starts[:9] != FREE])
+    torch.testing.assert_close(states, model.network.hidden(ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [{"emphasis": 0.5}, {"gate": "paper"}])
+def test_a_batch_in_parts_has_the_whole_batchs_gradient(tmp_path, settings):
+    model, recipe = tiny.load(), make_recipe(SMALL | settings | {"rehearse": "ioi"})
+    batch, found = Batches(model, recipe, None, tmp_path, 0)[0], []
+    adapter = Adapter(model.network, recipe.gate, 1.0, 4)
+    for parts in (1, 3):
+        reading = objective.Objective(model.network, adapter, recipe, False).backward(
+            batch, 0.1, 0, parts
+        )
+        found.append([torch.tensor(reading), *(p.grad for p in adapter.parameters())])
+    torch.testing.assert_close(*found)
+
+
+def test_passages_can_keep_their_own_rows_and_the_card_the_users_text(tmp_path):
+    texts = [row[0] for row in tiny.ROWS]
+    recipe = make_recipe(SMALL | {"own_rows": True})
+    batch = Batches(dense(), recipe, texts, tmp_path, 0)[0]
+    rows = [ids[kept > 0].tolist() for ids, kept in zip(batch.ids, batch.weights, strict=True)]
+    assert all(row in [dense().encode(text) for text in texts] for row in rows)
+    options = {"text": texts, "validation": texts, "own_rows": True, "validate_every": 2}
+    sparse = sc.sparsify(dense(), tmp_path / "run", steps=4, **SMALL | options)
+    log, quality = pd.read_csv(tmp_path / "run" / "log.csv"), sc.measure(sparse, texts)
+    assert sparse.card["quality"]["loss"] == quality.loss
+    assert log["validation_loss"].isna().tolist() == [True, False, True, False]
+    assert log["validation_loss"].iloc[-1] == pytest.approx(quality.loss, abs=0.01)

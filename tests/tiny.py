@@ -20,7 +20,9 @@ from sparse_circuits.models.adapters import Adapter
 from sparse_circuits.storage.files import DATA
 
 ROOT = Path(__file__).parents[1]
-FAMILIES = ["gpt2", "gpt_neox", "llama", "qwen2", "olmo"]
+FAMILIES = ["gpt2", "gpt_neox", "llama", "qwen2", "olmo", "mistral", "qwen3"]
+GEMMAS = ["gemma2", "gemma3_text"]  # on the fast path too, but some analyses refuse them
+EVERY_FAMILY = FAMILIES + GEMMAS
 LAYERS, HEADS, WIDTH = 3, 4, 32
 TASKS = ["agreement", "docstring", "greater-than", "induction", "ioi-long", "ioi"]
 END = "<|endoftext|>"
@@ -85,8 +87,18 @@ def hf_model(family, seed=0, **changes):
     }
     if family != "gpt2":
         sizes["intermediate_size"] = 48
-    if family in ("llama", "qwen2"):
-        sizes["num_key_value_heads"] = 2
+    if family in ("llama", "qwen2", "mistral", "qwen3", *GEMMAS):
+        sizes |= {"num_key_value_heads": 2, "head_dim": WIDTH // HEADS}
+    if family in ("mistral", "qwen3", *GEMMAS):  # every test's prompts reach past the window
+        sizes["sliding_window"] = 5
+    if family in ("qwen3", *GEMMAS):
+        sizes["layer_types"] = ["sliding_attention", "full_attention", "sliding_attention"]
+    if family == "qwen3":
+        sizes["use_sliding_window"] = True
+    if family in GEMMAS:
+        sizes |= {"query_pre_attn_scalar": 12, "final_logit_softcapping": 4.0}
+    if family == "gemma2":
+        sizes |= {"attn_logit_softcapping": 2.0, "attn_implementation": "eager"}
     config = tf.AutoConfig.for_model(family, **(sizes | changes))
     torch.manual_seed(seed)
     model = tf.AutoModelForCausalLM.from_config(config)

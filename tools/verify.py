@@ -202,7 +202,7 @@ if __name__ == "__main__":
     parser.add_argument("--figures", type=Path, default=tables.ROOT / "figures")
     parser.add_argument("--seed", type=int, default=0, help="chooses the sample")
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*(cannot do|carry none of)")  # of a single prompt
+    warnings.filterwarnings("ignore", ".*(cannot do|carry none of|nothing to explain)")  # of a single prompt
     wrong = [f"{page.name}: a table differs from the results." for page in tables.outdated()]
     wrong += failures(args.figures, args.seed)
     print("\n".join(wrong) or "Every check passed.")

@@ -1,34 +1,21 @@
 """Do transformers with very few attention edges have smaller circuits?
 
-Names are imported on first use, so that the command line starts without loading torch.
+Names are imported on first use, so that the command line starts without loading torch. Editors and
+type checkers read them from `__init__.pyi`.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-from .errors import InputError
-
-if TYPE_CHECKING:
-    from .analysis.circuits.attribution import attribute_edges
-    from .analysis.circuits.evaluation import evaluate_circuit, faithfulness_curve, mib_scores
-    from .analysis.mediation import mediation
-    from .analysis.patching.effects import patch_heads
-    from .analysis.patching.explained import compare, explained_effect
-    from .analysis.quality import measure
-    from .analysis.scoring import score_task
-    from .analysis.weights.mappings import relation_scores, salient_tokens
-    from .analysis.weights.statistics import head_statistics
-    from .models.loading import load_model
-    from .plots import plot
-    from .results.graph import load_circuit
-    from .tasks.loading import load_task
-    from .training.sparsify import sparsify
+import pkgutil
+from typing import Any
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "InputError": "errors",
+    "Study": "report.study",
     "attribute_edges": "analysis.circuits.attribution",
     "compare": "analysis.patching.explained",
+    "control": "analysis.controls",
+    "cost": "report.costs",
     "evaluate_circuit": "analysis.circuits.evaluation",
     "explained_effect": "analysis.patching.explained",
     "faithfulness_curve": "analysis.circuits.evaluation",
@@ -44,35 +31,16 @@ _HOMES = {
     "relation_scores": "analysis.weights.mappings",
     "salient_tokens": "analysis.weights.mappings",
     "score_task": "analysis.scoring",
+    "skills": "analysis.skills",
     "sparsify": "training.sparsify",
 }
-__all__ = [
-    "InputError",
-    "attribute_edges",
-    "compare",
-    "evaluate_circuit",
-    "explained_effect",
-    "faithfulness_curve",
-    "head_statistics",
-    "load_circuit",
-    "load_model",
-    "load_task",
-    "measure",
-    "mediation",
-    "mib_scores",
-    "patch_heads",
-    "plot",
-    "relation_scores",
-    "salient_tokens",
-    "score_task",
-    "sparsify",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return pkgutil.resolve_name(f"{__name__}.{_HOMES[name]}:{name}")
 
 
 def __dir__() -> list[str]:

@@ -33,8 +33,9 @@ def _sparsify(args: argparse.Namespace) -> None:
     from .models.loading import load_model
     from .progress import say
     from .storage.files import writable_folder
+    from .training.loop import Options
     from .training.recipe import make_recipe
-    from .training.sparsify import sparsify
+    from .training.sparsify import train_stage
     from .training.stages import read_stages, train_stages
 
     flags = ("density", "loss_gap", "steps", "gate", "context", "rehearse", "seed")
@@ -52,11 +53,12 @@ def _sparsify(args: argparse.Namespace) -> None:
     folder = writable_folder(args.out)
 
     dense = load_model(args.model, device=args.device, dtype=args.dtype)
-    options = {k: getattr(args, k) for k in ("init", "text", "recompute", "checkpoint_every")}
+    names = ("init", "text", "validation", *vars(Options()))
+    options = {name: getattr(args, name) for name in names}
     if stages:
         folder = train_stages(dense, stages, folder, **options)
     else:
-        sparsify(dense, folder, **options, **settings)
+        train_stage(dense, folder, **options, **settings)
     say(f"The sparse model is in {folder}.")
 
 
@@ -64,7 +66,8 @@ def _task(args: argparse.Namespace, model: Any) -> Any:
     from .tasks.loading import load_task
 
     options = {"metric": args.metric, "columns": dict(args.column), "bos": not args.no_bos}
-    return load_task(args.task, model, args.n, args.seed, skip_invalid=args.skip_invalid, **options)
+    options |= {"answer_tokens": args.answer_tokens, "skip_invalid": args.skip_invalid}
+    return load_task(args.task, model, args.n, args.seed, **options)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -135,14 +138,20 @@ def _parser() -> argparse.ArgumentParser:
     add = reading.add_argument
     add("-n", "--n", type=int, help="prompt pairs (default: 20 built in, or all of a file)")
     add("--seed", type=int, default=0)
-    add("--metric", help="logit-diff, logit-margin or prob-diff")
+    add("--metric", help="logit-diff, logit-margin, log-sum-exp, prob-diff or kl")
+    add("--answer-tokens", default="one", help="one, or first to take answers of several tokens")
     add("--column", metavar=("OURS", "YOURS"), help="map a column name", **pair)
     add("--no-bos", action="store_true", help="add no beginning-of-sequence token")
     add("--skip-invalid", action="store_true", help="skip the rows that would be refused")
     add("--force", action="store_true", help="go on even if a model cannot do the task")
 
     add = command(_figures, "execute notebooks and keep their figures")
-    add("names", nargs="*", metavar="NAME", help="notebooks (default: the three figures)")
+    add(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="shipped notebooks or .ipynb files (default: the three figures)",
+    )
     add("--preset", default="quick", help="quick, full or paper")
     add("--out", metavar="DIR", help="output folder (default: the preset's)")
     add("-p", "--parameter", metavar=("KEY", "VALUE"), help="set a notebook parameter", **pair)
@@ -164,7 +173,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int)
     add("--set", metavar=("KEY", "VALUE"), help="any other setting of the recipe", **pair)
     add("--recompute", action="store_true", help="save memory by activation checkpointing")
+    add("--accumulate", type=int, default=1, metavar="PARTS", help="run each batch in parts")
     add("--checkpoint-every", type=int, default=25, metavar="STEPS")
+    add("--validate-every", type=int, default=0, metavar="STEPS", help="log the validation loss")
+    add("--validation", metavar="FILE", help="text to measure on (default: the shipped text)")
 
     add = command(_compare, "draw the explained effect of two models", loading, reading)
     add("model_a", metavar="MODEL_A")
@@ -174,7 +186,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cache", metavar="DIR", help="where results are saved as they come (default: OUT/cache)")
     add("--threshold", type=float, default=0.9)
     add("--ranking", default="per-prompt", help="per-prompt, signed, iterative, random or gradient")
-    add("--ablation", default="corrupt", help="corrupt, mean or zero")
+    add("--ablation", default="corrupt", help="corrupt, mean, position-mean or zero")
     add("--grid", type=int, help="evaluate about this many k, then refine the crossing")
 
     add = command(_check, "read a task and score a model on it", loading, reading)

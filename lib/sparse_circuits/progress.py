@@ -1,25 +1,17 @@
-"""Progress bars and notices. They go to standard error, or to the terminal that runs papermill."""
+"""Progress bars and notices, on standard error."""
 
-import functools
 import os
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Any, TextIO
+from typing import Any
 
 from tqdm.auto import tqdm as notebook_or_terminal_bar
 from tqdm.std import tqdm as terminal_bar
 
-# Names a file that takes all progress. The notebook runner relays it to its own terminal,
-# which keeps bars out of the executed notebook.
-RELAY = "SPARSE_CIRCUITS_PROGRESS"
+from .storage.files import STAGING
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
-
-
-@functools.cache
-def _open(path: str) -> TextIO:
-    return open(path, "a", encoding="utf-8", newline="")
 
 
 def _silent() -> bool:
@@ -28,9 +20,7 @@ def _silent() -> bool:
 
 def say(message: str) -> None:
     if not _silent():
-        stream = _open(os.environ[RELAY]) if os.environ.get(RELAY) else sys.stderr
-        terminal_bar.write(message, file=stream)
-        stream.flush()
+        terminal_bar.write(message, file=sys.stderr)
 
 
 def show_warnings_plainly() -> None:
@@ -41,8 +31,8 @@ def show_warnings_plainly() -> None:
 def bar(items: Iterable[Any] | None, what: str, **options: Any) -> Any:
     """A bar with the time left. Work that ends within a second shows none."""
     options |= {"desc": what, "bar_format": _FORMAT, "delay": 1, "mininterval": 1}
-    if os.environ.get(RELAY):
-        return terminal_bar(items, file=_open(os.environ[RELAY]), ncols=100, **options)
+    if STAGING in os.environ:  # papermill passes text on to its terminal, but not widgets
+        return terminal_bar(items, ncols=100, **options)
     return notebook_or_terminal_bar(items, disable=_silent(), **options)
 
 

@@ -1,5 +1,6 @@
 """Long work, a chunk of items at a time: with progress, a cache, and a share for each process."""
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+import transformers
 
 from .. import ranks
 from ..errors import InputError
@@ -17,20 +19,33 @@ from ..models.model import Model
 from ..progress import bar, duration, say
 from ..storage.files import PathLike, writable_folder
 from ..storage.tensors import read_tensors, write_tensors
+from ..tasks.task import Task
 
 Item = TypeVar("Item")
 Arrays = dict[str, np.ndarray]
 
 LONG = 10  # seconds, from which an estimate is printed first
+NOT_COMPUTING = ("plots", "report", "cli.py")
+
+
+def without_prose(source: str) -> str:
+    """What Python code does, in a form that comments, docstrings and layout do not change."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            del node.body[0]
+    return ast.dump(tree)
 
 
 @functools.cache
-def code_version() -> str:
-    """A hash of the code that computes results. Plots are left out, so restyling is free."""
-    digest = hashlib.sha256(torch.__version__.encode())
-    for package in ("models", "tasks", "analysis"):
-        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
-            digest.update(path.read_bytes())
+def code_version(package: Path = Path(__file__).parents[1]) -> str:
+    """A hash of all the code that computes results. Plots are left out, so restyling is free."""
+    digest = hashlib.sha256(f"{torch.__version__} {transformers.__version__}".encode())
+    for path in sorted(package.rglob("*.py")):
+        if path.relative_to(package).parts[0] not in NOT_COMPUTING:
+            digest.update(without_prose(path.read_text("utf-8")).encode())
     return digest.hexdigest()
 
 
@@ -46,16 +61,23 @@ def map_items(
     work: Callable[[Sequence[Item]], list[Arrays]],
     *,
     chunk: int,
-    flops_each: float,
+    passes: float,
     method: object,
+    task: Task | None = None,
     cache: PathLike | None,
 ) -> list[Arrays]:
-    """`work` on every item. The reprs of `method` and of an item must hold all that it uses."""
-    folder = None if cache is None else writable_folder(cache)
+    """`work` on every item, each of which costs as much as `passes` tokens do in the blocks.
+
+    The reprs of `method` and of an item must hold all that `work` uses, but for the task's metric.
+    """
+    is_cached = cache is not None and (task is None or task.scorer.can_be_cached)
+    folder = writable_folder(cache) if cache is not None and is_cached else None
+    metric = task and (task.scorer.name, task.bos)
+    common = folder and (code_version(), model.digest, model.device.type, metric, method)
 
     def entry(folder: Path, item: Item) -> Path:
-        key = repr((code_version(), model.digest, model.device.type, method, item))
-        return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
+        key = hashlib.sha256(repr((common, item)).encode())
+        return folder / f"{key.hexdigest()[:32]}.safetensors"
 
     def share(mine: Sequence[Item]) -> list[Arrays]:
         done: dict[int, Arrays] = {}
@@ -65,7 +87,7 @@ def map_items(
                     stored, _ = read_tensors(entry(folder, item))
                     done[index] = {name: value.numpy().copy() for name, value in stored.items()}
         todo = [index for index in range(len(mine)) if index not in done]
-        announce(what, model, flops_each * len(todo))
+        announce(what, model, passes * model.flops_per_token * len(todo))
         batches = in_batches(lambda part: work([mine[i] for i in todo[part]]), len(todo), chunk)
         waiting = iter(todo)
         with bar(None, what, total=len(todo), smoothing=0) as progress:
@@ -73,7 +95,7 @@ def map_items(
                 for arrays, index in zip(batch, waiting, strict=False):
                     done[index] = arrays
                     if folder:
-                        tensors = {name: torch.tensor(x.copy()) for name, x in arrays.items()}
+                        tensors = {name: torch.tensor(np.array(x)) for name, x in arrays.items()}
                         write_tensors(entry(folder, mine[index]), tensors)
                 progress.update(len(batch))
         return [done[index] for index in range(len(mine))]
@@ -82,4 +104,16 @@ def map_items(
 
 
 def stacked(results: Sequence[Arrays], name: str) -> np.ndarray:
-    return np.stack([arrays[name] for arrays in results])
+    """An array of each item, side by side. A last axis that is shorter is filled up with NaN."""
+    arrays = [found[name] for found in results]
+    if len({array.shape for array in arrays}) > 1:
+        width = max(array.shape[-1] for array in arrays)
+        gaps = ([(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])] for x in arrays)
+        arrays = [
+            np.pad(x, gap, constant_values=np.nan) for x, gap in zip(arrays, gaps, strict=True)
+        ]
+    return np.stack(arrays)
+
+
+def as_array(values: torch.Tensor) -> np.ndarray:
+    return values.detach().cpu().double().numpy()

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from ..errors import InputError, check_share
+from ..errors import InputError, check_choice, check_share
 from ..models.families import describe
 from ..models.gates import RandomGate, ThresholdGate
 from ..models.model import Model, sharing_weights
 from ..results.quality import Quality
 from ..storage.files import PathLike
 from ..storage.texts import read_texts
+from .entry import analysis
 from .quality import measure
 
 
@@ -90,3 +91,16 @@ def noise_control(dense: Model, gap: float, seed: int = 0, cache: PathLike | Non
         start=-5,
         end=1,
     )
+
+
+@analysis(lambda size, tokens: 100 * 64 * (size.blocks + size.unembedding))
+def control(
+    dense: Model, kind: str, level: float, seed: int = 0, *, cache: PathLike | None = None
+) -> Model:
+    """A "threshold" or "random" mask of density `level`, or "noise" that costs `level` nats."""
+    check_choice("control", kind, ["threshold", "random", "noise"])
+    if kind == "threshold":
+        return threshold_control(dense, level, cache)
+    if kind == "random":
+        return random_control(dense, level, seed)
+    return noise_control(dense, level, seed, cache)

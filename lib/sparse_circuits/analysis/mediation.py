@@ -13,7 +13,7 @@ the query) . (the source's contribution to that head's value at the key): one pa
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,88 +23,84 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..models import norms
-from ..models.attention import Layout, attend, ungrouped
+from ..models.attention import ungrouped
+from ..models.block import weight
+from ..models.hardware import check_room
 from ..models.model import Model
-from ..models.network import Network, weight
+from ..models.network import Network
+from ..models.sites import Tape
 from ..results.curves import Curve
 from ..results.mass import Link, Mass
 from ..storage.files import PathLike
 from ..storage.texts import read_texts
-from .chunks import Arrays, map_items
+from .chunks import Arrays, as_array, map_items
+from .entry import analysis, passes
 
 TARGETS, SOURCES = 4, 3
 EVERY_INDEX = 4096  # the curve has every index up to here, and steps of 1% beyond
+BYTES_PER_PAIR = 40  # at the peak, for each query-key pair of each head
 
 
 class Frozen:
     """The real run of one prompt, and the linear model that it leaves when frozen."""
 
-    @torch.enable_grad()
     def __init__(self, network: Network, ids: Tensor) -> None:
         self.network = network
-        layout = Layout.causal(len(ids), ids.device)
-        resid = network.embed(ids[None], layout.keys).requires_grad_()
-        rotation = network.rotation(layout.keys)
-        self.patterns, self.value_scales, self.mlp_scales, neurons = [], [], [], []
-        for block in network.blocks:
-            projections = block.project(resid, rotation)
-            z, pattern, _ = attend(projections, layout, block.gate, need_pattern=True)
-            assert pattern is not None
-            mid = resid + block.maps["out"](z.flatten(-2))
-            mlp_input = resid if block.parallel else mid
-            neurons.append(block.neurons(mlp_input))
-            unclipped = projections.v[0].abs() < (block.clip or math.inf)
-            self.patterns.append(pattern[0].detach())  # [head, query, key]
-            self.value_scales.append(
-                norms.scale(block.norm1, resid[0].detach())[..., None] * unclipped
-            )
-            self.mlp_scales.append(norms.scale(block.norm2, mlp_input[0, -1].detach()))
-            resid = mid + block.maps["down"](neurons[-1])
-        top_logit = network.unembed(network.final_norm(resid[0, -1])).max()
-        slopes = torch.cat(torch.autograd.grad(top_logit, neurons))
-        self.neurons = torch.cat(neurons).detach()  # [layer, pos, neuron]
+        tapes = {site: Tape() for site in ("head_inputs", "qkv", "pattern", "mlp_input", "neurons")}
+        with torch.enable_grad():
+            states = network.hidden(ids[None], resid=lambda _, x: x.requires_grad_(), **tapes)
+            top_logit = network.unembed(states[0, -1]).max()
+            slopes = torch.cat(torch.autograd.grad(top_logit, list(tapes["neurons"].values())))
+        self.values = [qkv[2][0].detach() for qkv in tapes.pop("qkv").values()]
+        # Each of these is [layer, ...], for the one prompt.
+        self.inputs, self.patterns, self.mlp_inputs, self.neurons = (
+            tape.stack()[:, 0].detach() for tape in tapes.values()
+        )
         self.importance = (self.neurons * slopes)[:, -1].abs()  # [layer, neuron]
 
-    def attention(self, layer: int, change: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A change in the residual stream [run, pos, width] -> those in v, z and the stream."""
-        block, pattern = self.network.blocks[layer], self.patterns[layer]
-        w_value = norms.fold(block.norm1, block.per_head(weight)[2])  # [width, kv_head, d_head]
-        v = torch.einsum("rpw,whd->rphd", change, w_value) * self.value_scales[layer]
-        v = ungrouped(v, len(pattern))
-        z = torch.einsum("hqk,rkhd->rqhd", pattern.to(v.dtype), v)
-        return v, z, change + z.flatten(-2) @ weight(block.maps["out"])
+    def spread(self, written: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Follow changes in what the MLPs write, [layer, run, pos, width], through the layers.
+
+        Gives each layer's change in its values, in its z, and in its MLP's input.
+        """
+        change = 0 * written[0]
+        for layer, block in enumerate(self.network.blocks):
+            w_value = norms.fold(block.norm1, block.per_head(weight)[2])  # [width, kv_head, d_head]
+            scale = norms.scale(block.norm1, self.inputs[layer])[..., None]
+            is_unclipped = self.values[layer].abs() < (block.clip or math.inf)
+            v = torch.einsum("rpw,whd->rphd", change, w_value) * scale * is_unclipped
+            v = ungrouped(v, self.patterns.shape[1])
+            z = torch.einsum("hqk,rkhd->rqhd", self.patterns[layer].to(v.dtype), v)
+            mid = change + z.flatten(-2) @ weight(block.maps["out"])
+            yield v, z, change if block.parallel else mid
+            change = mid + written[layer]
+
+    def _no_change(self, runs: int) -> Tensor:
+        return self.inputs.new_zeros(len(self.inputs), runs, *self.inputs.shape[1:])
 
     @torch.enable_grad()
     def slopes(self, targets: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """Of each target's pre-activation, by what each MLP writes and by each layer's z."""
-        blocks = self.network.blocks
-        shape = (len(blocks), len(targets), self.neurons.shape[1], self.network.width)
-        written = self.neurons.new_zeros(shape).requires_grad_()
-        change, zs, total = 0 * written[0], [], 0 * written.sum()
-        for layer, block in enumerate(blocks):
-            _, z, mid = self.attention(layer, change)
-            zs.append(z)
-            for run, (target_layer, neuron) in enumerate(targets):
-                if target_layer == layer:
-                    reads = norms.fold(block.norm2, weight(block.neuron_input)[:, neuron])
-                    mlp_input = (change if block.parallel else mid)[run, -1]
-                    total = total + self.mlp_scales[layer] * (mlp_input @ reads)
-            change = mid + written[layer]
+        written = self._no_change(len(targets)).requires_grad_()
+        _, zs, mlp_inputs = zip(*self.spread(written), strict=True)
+        total = 0 * written.sum()
+        for run, (layer, neuron) in enumerate(targets):
+            block = self.network.blocks[layer]
+            reads = norms.fold(block.norm2, weight(block.neuron_input)[:, neuron])
+            scale = norms.scale(block.norm2, self.mlp_inputs[layer, -1])
+            total = total + scale * (mlp_inputs[layer][run, -1] @ reads)
         by_mlp, *by_z = torch.autograd.grad(total, [written, *zs], materialize_grads=True)
         return by_mlp, torch.stack(by_z)  # [layer, target, pos, ...]
 
-    def shares(self, sources: Sequence[Sequence[int]], by_z: Tensor) -> Tensor:
-        """c [link, layer, head, query, key], given the slopes `by_z` of each link's target."""
-        change = self.neurons.new_zeros(len(sources), self.neurons.shape[1], self.network.width)
-        shares = []
-        for layer, block in enumerate(self.network.blocks):
-            v, _, change = self.attention(layer, change)
-            shares.append(self.patterns[layer] * torch.einsum("rqhd,rkhd->rhqk", by_z[layer], v))
-            for link, (source_layer, position, neuron) in enumerate(sources):
-                if source_layer == layer:
-                    activation = self.neurons[layer, position, neuron]
-                    change[link, position] += activation * weight(block.maps["down"])[neuron]
-        return torch.stack(shares, 1)
+    def shares(self, sources: Sequence[Sequence[int]], by_z: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Each link's c [layer, head, query, key] in turn, given its target's slopes `by_z`."""
+        written = self._no_change(len(sources))
+        for link, (layer, position, neuron) in enumerate(sources):
+            direction = weight(self.network.blocks[layer].maps["down"])[neuron]
+            written[layer, link, position] = self.neurons[layer, position, neuron] * direction
+        values = torch.stack([v for v, _, _ in self.spread(written)], 1)
+        for slopes, v in zip(by_z, values, strict=True):
+            yield self.patterns * torch.einsum("lqhd,lkhd->lhqk", slopes, v)
 
 
 def _largest(values: Tensor, count: int) -> np.ndarray:
@@ -113,7 +109,7 @@ def _largest(values: Tensor, count: int) -> np.ndarray:
     return np.column_stack(np.unravel_index(flat, values.shape))
 
 
-def trace_links(network: Network, ids: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor, Tensor]:
+def trace_links(network: Network, ids: Tensor) -> tuple[Any, Any, Tensor, Iterator[Tensor]]:
     """One prompt's links: their sources, targets, strengths w and shares c."""
     frozen = Frozen(network, ids)
     targets = _largest(frozen.importance[1:], TARGETS) + np.array([1, 0])  # layer, neuron
@@ -127,7 +123,7 @@ def trace_links(network: Network, ids: Tensor) -> tuple[np.ndarray, np.ndarray, 
     ]
     target_of = np.repeat(np.arange(len(targets)), [len(sources) for sources in chosen])
     sources = np.concatenate(chosen)  # layer, position, neuron
-    shares = frozen.shares(sources.tolist(), by_z[:, target_of])
+    shares = frozen.shares(sources.tolist(), [by_z[:, target] for target in target_of])
     return sources, targets[target_of], w[target_of, *sources.T], shares
 
 
@@ -139,27 +135,33 @@ def _indices(most: int) -> np.ndarray:
 
 def _summarise(network: Network, ids: Sequence[int]) -> Arrays:
     """What the curves and pictures need of one prompt's links that have mass."""
-    sources, targets, w, c = trace_links(network, torch.tensor(ids, device=network.device))
-    signed = c.cpu().double().numpy()
-    total = abs(signed).sum((1, 2, 3, 4))
-    live = total > 0
-    signed, total = signed[live], total[live, None]
-    mass, flat = abs(signed), signed.reshape(len(signed), math.prod(c.shape[1:]))
-    order = np.argsort(-abs(flat), axis=1, kind="stable")
-    ordered = np.take_along_axis(flat, order, 1)
-    most = max(1, int((ordered != 0).sum(1).max(initial=0)))
-    by_head = mass.sum((3, 4)).reshape(len(mass), math.prod(network.shape))
-    return {
-        "sources": sources[live],
-        "targets": targets[live],
-        "strengths": w.cpu().double().numpy()[live],
-        "dropped": np.array((~live).sum()),
-        "edges": abs(ordered).cumsum(1)[:, np.minimum(_indices(most), most) - 1] / total,
-        "heads": np.sort(by_head)[:, ::-1].cumsum(1) / total,
-        "bos": mass[..., 0].sum((1, 2, 3)) / total[:, 0],
-        "top_indices": order[:, : min(most, EVERY_INDEX)],
-        "top_shares": ordered[:, : min(most, EVERY_INDEX)],
-        "totals": total[:, 0],
+    sources, targets, w, shares = trace_links(network, torch.tensor(ids, device=network.device))
+    at = _indices(math.prod(network.shape) * len(ids) ** 2)
+    rows = []
+    for c in shares:
+        flat, mass = c.flatten().cpu(), c.abs()
+        ordered = np.sort(mass[mass > 0].cpu().numpy())[::-1].cumsum(dtype=float)
+        top = flat.abs().topk(min(len(flat), EVERY_INDEX)).indices
+        rows.append(
+            {
+                "count": len(ordered),
+                "edges": np.append(0, ordered)[np.minimum(at, len(ordered))],
+                "heads": np.sort(as_array(mass.sum(3)).sum(2), None)[::-1].cumsum(),
+                "bos": as_array(mass[..., :1]).sum(),
+                "top_indices": top.numpy(),
+                "top_shares": as_array(flat[top]),
+            }
+        )
+    found = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    found |= {"sources": sources, "targets": targets, "strengths": as_array(w)}
+    found = {name: values[found["count"] > 0] for name, values in found.items()}
+    totals, most = found["edges"][:, -1], int(found["count"].max(initial=1))
+    return found | {
+        "dropped": np.array(len(rows) - len(totals)),
+        "edges": found["edges"][:, : len(_indices(most))] / totals[:, None],
+        "heads": found["heads"] / found["heads"][:, -1:],
+        "bos": found["bos"] / totals,
+        "totals": totals,
     }
 
 
@@ -174,17 +176,20 @@ def _link(model: Model, ids: Sequence[int], found: Arrays, index: int) -> Link:
     return Link(model.name, model.pieces(ids), source, target, strength, edges[shares != 0])
 
 
-@torch.no_grad()
+@analysis(passes(16))
 def mediation(
     model: Model, prompts: Iterable[str] | PathLike, *, cache: PathLike | None = None
 ) -> Mass:
     """The cumulative mass of up to 12 links in each prompt, by attention edge and by head."""
     network = model.network
+    model.check_additive("Mediation")
     encoded = [model.encode(text) for text in read_texts(prompts)]
     if not encoded or network.shape[0] < 2:
         raise InputError("Mediation needs at least one prompt, and a model of at least two layers.")
     for number, ids in enumerate(encoded, 1):
         model.check_length(len(ids))
+        needed = BYTES_PER_PAIR * math.prod(model.shape) * len(ids) ** 2
+        check_room(f"Prompt {number}", needed, model.device, "Use shorter prompts.")
         if len(ids) < 3:
             raise InputError(
                 f"Prompt {number}, {model.pieces(ids)}, leaves no position for a source. "
@@ -196,7 +201,7 @@ def mediation(
         encoded,
         lambda chunk: [_summarise(network, ids) for ids in chunk],
         chunk=1,
-        flops_each=8 * max(map(len, encoded)) * model.flops_per_token,
+        passes=8 * max(map(len, encoded)),
         method="mediation",
         cache=cache,
     )
@@ -219,5 +224,6 @@ def mediation(
             for index in range(len(found["bos"]))
         ],
         dropped=sum(int(found["dropped"]) for found in results),
+        texts=[model.tokenizer.decode(ids[1:]) for ids in encoded],
         bos_share=float(bos.mean()) if len(bos) else 0.0,
     )

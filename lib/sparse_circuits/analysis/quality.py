@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import InputError, check_count
-from ..models.attention import is_open
 from ..models.hardware import batch_size
 from ..models.model import Model
 from ..results.quality import Quality
 from ..storage.files import PathLike
 from ..storage.texts import read_texts
 from .chunks import Arrays, map_items, stacked
+from .entry import analysis
 
 
-@torch.no_grad()
+@analysis(lambda size, tokens: tokens * (size.blocks + size.unembedding))
 def measure(
     model: Model,
     texts: Iterable[str] | PathLike | None = None,
@@ -35,7 +35,7 @@ def measure(
     """
     check_count("context", context, least=2)
     network = model.network
-    rows = [row for text in read_texts(texts) if len(row := model.encode(text)[:context]) > 1]
+    rows = [row for text in read_texts(texts) if len(row := model.encode(text, most=context)) > 1]
     if not rows:
         raise InputError("There is no text to measure on. Give at least one non-empty string.")
     lengths = [len(row) for row in rows]
@@ -45,10 +45,12 @@ def measure(
     def work(some: Sequence[list[int]]) -> list[Arrays]:
         padded = torch.tensor([row + [-1] * (longest - len(row)) for row in some]).to(model.device)
         opened = torch.zeros_like(padded)  # [text, query]
-        for step in network.steps(padded.clamp(min=0)):
-            if step.attention.gate_logits is not None:
-                opened += is_open(step.attention.gate_logits).sum((1, 3))
-        logits = network.unembed(network.final_norm(step.resid[:, :-1])).flatten(0, 1)
+
+        def count(layer: int, is_open: torch.Tensor) -> None:
+            opened.add_(is_open.sum((1, 3)))
+
+        states = network.hidden(padded.clamp(min=0), open=count)
+        logits = network.unembed(states[:, :-1]).flatten(0, 1)
         losses = F.cross_entropy(logits, padded[:, 1:].flatten(), ignore_index=-1, reduction="none")
         totals = losses.view(len(some), -1).sum(1).cpu(), (opened * (padded >= 0)).sum(1).cpu()
         return [{"loss": a.numpy(), "opened": b.numpy()} for a, b in zip(*totals, strict=True)]
@@ -59,7 +61,7 @@ def measure(
         rows,
         work,
         chunk=batch_size(model.device, longest * (8 * model.vocab + 24 * model.shape[1] * longest)),
-        flops_each=longest * (model.flops_per_token + 2 * network.unembedding.numel()),
+        passes=longest * (1 + 2 * network.unembedding.numel() / model.flops_per_token),
         method="measure",
         cache=cache,
     )

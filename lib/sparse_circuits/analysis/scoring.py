@@ -1,25 +1,26 @@
-"""`score_task`, and the checks of a task's metric that every analysis makes."""
+"""`score_task`: the metric on clean and corrupt prompts, with nothing patched."""
 
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..errors import InputError, warn
 from ..models.hardware import batch_size
 from ..models.model import Model
 from ..results.heads import Scores
 from ..storage.files import PathLike
-from ..tasks.task import Pair, Task, check_fit, stack_pairs
-from .chunks import Arrays, map_items, stacked
+from ..tasks.pair import Pair, at_last, stack_pairs
+from ..tasks.task import Task, check_fit
+from .chunks import Arrays, as_array, map_items, stacked
+from .entry import analysis, passes
+from .judge import Judge, chosen_logits
 
 
-def as_scores(model: Model, task: Task, metrics: np.ndarray) -> Scores:
-    """Wrap `metrics` [prompt, clean or corrupt]."""
-    if not np.isfinite(metrics).all():
+def as_scores(model: Model, task: Task, baselines: np.ndarray) -> Scores:
+    """Wrap each prompt's `Judge.baseline`."""
+    if not np.isfinite(baselines[:, :2]).all():
         raise InputError(f"The metric of {task.name} is not finite on every prompt. Correct it.")
-    return Scores(model.name, task.name, metrics[:, 0], metrics[:, 1])
+    return Scores(model.name, task.name, *baselines.T)
 
 
 def warn_of(doubts: Sequence[str]) -> None:
@@ -27,39 +28,30 @@ def warn_of(doubts: Sequence[str]) -> None:
         warn(doubt)
 
 
-@torch.no_grad()
+@analysis(passes(2))
 def score_task(model: Model, task: Task, *, cache: PathLike | None = None) -> Scores:
     """The metric on each clean and corrupt prompt. Warns if the accuracy is near chance."""
     check_fit(model, task)
 
     def work(pairs: Sequence[Pair]) -> list[Arrays]:
         ids, last = stack_pairs(pairs, model.device)
-        states = (model.network.hidden if model.is_fast else model.logits)(ids.flatten(0, 1))
-        each = torch.arange(len(pairs), device=model.device)
-        final = states.unflatten(0, (2, -1)).transpose(0, 1)[each, :, last]  # [pair, side, ...]
-        if model.is_fast:
-            metrics = list(task.from_hidden(model.network, pairs, final))
-        else:
-            metrics = [task.from_logits(p, x.float()) for p, x in zip(pairs, final, strict=True)]
-        return [{"metrics": both} for both in torch.stack(metrics).cpu().double().numpy()]
+        run = model.network.hidden if model.is_fast else model.logits
+        states = at_last(run(ids.flatten(0, 1)).unflatten(0, (2, -1)), last)
+        unembed = model.network.unembed if model.is_fast else chosen_logits
+        return [{"baseline": row} for row in as_array(Judge(task, pairs, unembed, states).baseline)]
 
-    length = max(len(pair.clean) for pair in task.pairs)
+    length = task.length
     results = map_items(
         f"Scoring {task.name}, {model.name}",
         model,
         task.pairs,
         work,
         chunk=batch_size(model.device, 8 * length * (model.vocab + 6 * model.shape[1] * length)),
-        flops_each=2 * length * model.flops_per_token,
-        method=("score", task.metric),
-        cache=task.cacheable(cache),
+        passes=2 * length,
+        method="score",
+        task=task,
+        cache=cache,
     )
-    scores = as_scores(model, task, stacked(results, "metrics"))
+    scores = as_scores(model, task, stacked(results, "baseline"))
     warn_of(scores.doubts)
     return scores
-
-
-def gradients(metric: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    if not metric.requires_grad:
-        raise InputError("This needs the metric's gradient. Make the function return a tensor.")
-    return torch.autograd.grad(metric.sum(), inputs)

@@ -4,8 +4,8 @@ On disk an adapter is a folder with `weights.safetensors` and `card.json`. Neith
 peft or transformers looks for, so neither can load one by mistake and leave the gates out.
 """
 
+import copy
 import hashlib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from ..errors import InputError, check_choice
 from ..storage.files import check_version, checksum, read_json, write_json
 from ..storage.tensors import read_tensors, write_tensors
+from .block import weight
 from .gates import BudgetGate, PaperGate
-from .network import Network, weight
+from .network import Network
 
 VERSION = 1
 CARD, WEIGHTS = "card.json", "weights.safetensors"
@@ -36,26 +37,35 @@ class Update(nn.Module):
             self.a = nn.Parameter(uniform * inputs**-0.5)
             self.b = nn.Parameter(torch.zeros(rank, outputs))
 
-    def matrix(self) -> Tensor:
-        return self.delta if self.rank is None else self.a @ self.b
+    @torch.no_grad()
+    def add_to(self, linear: Any) -> Any:
+        """Give `linear` new weights, and leave the old ones to whatever shares them."""
+        linear.weight = nn.Parameter(linear.weight.clone(), requires_grad=False)
+        weight(linear).add_(self.delta if self.rank is None else self.a @ self.b)
+        bias = self.bias if linear.bias is None else self.bias + linear.bias
+        linear.bias = nn.Parameter(bias.to(linear.weight.dtype), requires_grad=False)
+        return linear
 
 
 class Updated(nn.Module):
-    """A frozen linear map with its update, unmerged, for training."""
+    """A frozen linear map with its update, unmerged."""
 
-    def __init__(self, base: nn.Module, update: Update) -> None:
+    def __init__(self, base: nn.Module, update: Update, trainable: bool) -> None:
         super().__init__()
-        self.base, self.update = base, update
+        self.base, self.update, self.trainable = base, update, trainable
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, update = x.flatten(0, -2).to(weight(self.base).dtype), self.update
+        if not self.trainable:  # the numbers of the merged model, without keeping a copy of it
+            return self.update.add_to(copy.deepcopy(self.base))(x)
+        matrix, update = weight(self.base), self.update
+        rows = x.flatten(0, -2).to(matrix.dtype)
         frozen_bias: Any = self.base.bias
-        bias = update.bias if frozen_bias is None else update.bias + frozen_bias
+        bias = (update.bias if frozen_bias is None else update.bias + frozen_bias).to(rows.dtype)
         if update.rank is None:
-            out = torch.addmm(bias, rows, weight(self.base) + update.delta)
+            out = torch.addmm(bias, rows, (matrix + update.delta).to(rows.dtype))
         else:
-            out = torch.addmm(bias, rows, weight(self.base))
-            out = out.addmm_((rows @ update.a).to(out.dtype), update.b.to(out.dtype))
+            out = torch.addmm(bias, rows, matrix)
+            out = out.addmm_(rows @ update.a.to(rows.dtype), update.b.to(rows.dtype))
         return out.unflatten(0, x.shape[:-1])
 
 
@@ -79,25 +89,22 @@ class Adapter(nn.Module):
         )
         self.to(network.device, torch.promote_types(network.unembedding.dtype, torch.float32))
 
-    def attached(self, network: Network) -> Network:
-        """A trainable sparse view of `network`, which itself stays dense."""
-        blocks = tuple(
-            replace(block, maps={n: Updated(m, updates[n]) for n, m in block.maps.items()})
-            for block, updates in zip(network.blocks, self.updates, strict=True)
-        )
-        return replace(network, blocks=blocks).with_gates(self.gates)
+    def attached(self, network: Network, trainable: bool = True) -> Network:
+        """A sparse view of `network`, which itself stays dense."""
+        return network.with_maps(
+            lambda layer, name, linear: Updated(linear, self.updates[layer][name], trainable)
+        ).with_gates(self.gates)
 
     @torch.no_grad()
+    def continue_from(self, earlier: "Adapter") -> None:
+        """Compute what `earlier` does. Any further rank starts with b = 0, and so adds nothing."""
+        for ours, theirs in zip(self.parameters(), earlier.parameters(), strict=True):
+            ours[tuple(map(slice, theirs.shape))] = theirs
+
     def merged(self, network: Network) -> Network:
         """Give `network`'s modules new weights with the updates added in, and gate it."""
-        for block, updates in zip(network.blocks, self.updates, strict=True):
-            for name, update in updates.items():
-                linear: Any = block.maps[name]
-                linear.weight = nn.Parameter(linear.weight.clone(), requires_grad=False)
-                weight(linear).add_(update.matrix())
-                bias = update.bias if linear.bias is None else update.bias + linear.bias
-                linear.bias = nn.Parameter(bias.to(linear.weight.dtype), requires_grad=False)
-        return network.with_gates(self.gates.requires_grad_(False))
+        updated = network.with_maps(lambda layer, name, m: self.updates[layer][name].add_to(m))
+        return updated.with_gates(self.gates.requires_grad_(False))
 
 
 def base_fingerprint(network: Network) -> str:

@@ -1,21 +1,17 @@
-"""The one attention function, shared by training, patching, mediation and circuits."""
+"""The one attention function, with its gate."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .gates import Gate
-
-HIDDEN = -1e30  # the score of a key that a query cannot see; finite, so that gradients stay so
-
-Opener = Callable[[Tensor], Tensor]  # gate logits -> 1 for an open attention edge, 0 for a closed
+from .gates import HIDDEN, Gate
+from .sites import NO_HOOKS, Sites
 
 
 class Projections(NamedTuple):
-    """What attention reads from its input. Leading axes are [batch, pos], or [row]."""
+    """What attention reads from its input. Leading axes are [..., pos], or [row]."""
 
     q: Tensor  # [..., head, d_head]
     k: Tensor  # [..., kv_head, d_head]
@@ -49,11 +45,12 @@ class Layout(NamedTuple):
         same_text = text[:, None, :, None] == text[:, None, None, :]
         return cls(positions, positions, same_text.tril())
 
-
-class Attention(NamedTuple):
-    z: Tensor  # [batch, query, head, d_head]
-    pattern: Tensor | None  # [batch, head, query, key], after the gate
-    gate_logits: Tensor | None  # the same shape
+    def within(self, window: int | None) -> "Layout":
+        """Each query sees only the last `window` positions, its own among them."""
+        if window is None:
+            return self
+        distance = self.queries[:, None, :, None] - self.keys[:, None, None, :]
+        return self._replace(visible=self.visible & (distance < window))
 
 
 def ungrouped(x: Tensor, heads: int) -> Tensor:
@@ -61,8 +58,8 @@ def ungrouped(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[-2] == heads else x.repeat_interleave(heads // x.shape[-2], -2)
 
 
-def is_open(gate_logits: Tensor) -> Tensor:
-    return gate_logits > 0
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else cap * torch.tanh(x / cap)
 
 
 def gated_pattern(
@@ -70,37 +67,36 @@ def gated_pattern(
     terms: tuple[Tensor | None, Tensor | None],
     layout: Layout,
     gate: Gate,
-    opener: Opener = is_open,
-) -> tuple[Tensor, Tensor]:
-    """The pattern and gate logits for masked `scores`, all [batch, head, query, key]."""
+    at: Sites = NO_HOOKS,
+) -> Tensor:
+    """The pattern for masked `scores`, both [..., head, query, key]."""
     log_p = scores.log_softmax(-1)
     query_term, key_term = terms
     if query_term is not None and key_term is not None:
         log_p = log_p + query_term.mT[..., :, None] + key_term.mT[..., None, :]
-    gate_logits = gate.logits(scores, log_p, layout.queries, layout.keys)
-    return gate.amplify(opener(gate_logits) * scores.softmax(-1)), gate_logits
+    gate_logits = at("gate_logits", gate.logits(scores, log_p, layout.queries, layout.keys))
+    return gate.amplify(at("open", gate_logits > 0) * scores.softmax(-1))
 
 
 def attend(
     inputs: Projections,
     layout: Layout,
     gate: Gate | None,
-    *,
-    need_pattern: bool = False,
-    opener: Opener = is_open,
-) -> Attention:
-    q, k, v = (x.transpose(1, 2) for x in inputs[:3])  # [batch, head, pos, d_head]
-    group = q.shape[1] // k.shape[1]  # query heads that share one key and value head
-    if gate is None and not need_pattern:
-        z = F.scaled_dot_product_attention(q, k, v, layout.visible, enable_gqa=group > 1)
-        return Attention(z.transpose(1, 2), None, None)
+    scale: float,
+    cap: float | None = None,
+    at: Sites = NO_HOOKS,
+) -> Tensor:
+    """z [..., query, head, d_head]. The pattern is only formed where something needs it."""
+    heads = inputs.q.shape[-2]
+    q, k, v = (ungrouped(x, heads).transpose(-2, -3) for x in inputs[:3])  # [..., head, pos, d]
+    if gate is None and cap is None and "pattern" not in at.hooks and q.shape[-2] > 1:
+        leading = q.shape[:-3]
+        q, k, v = (x.flatten(0, -4).to(inputs.q.dtype) for x in (q, k, v))
+        z = F.scaled_dot_product_attention(q, k, v, layout.visible, scale=scale)
+        return z.unflatten(0, leading).transpose(-2, -3)
 
-    if group > 1:
-        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32))
-    scores = torch.where(layout.visible, scores * q.shape[-1] ** -0.5, HIDDEN)
-    if gate is None:
-        pattern, gate_logits = scores.softmax(-1), None
-    else:
-        pattern, gate_logits = gated_pattern(scores, inputs[3:], layout, gate, opener)
-    return Attention((pattern.to(v.dtype) @ v).transpose(1, 2), pattern, gate_logits)
+    exact = torch.promote_types(q.dtype, torch.float32)  # rounded scores would tip gates
+    scores = soft_cap(q.to(exact) @ k.to(exact).mT * scale, cap)
+    scores = torch.where(layout.visible, scores, HIDDEN)
+    pattern = gated_pattern(scores, inputs[3:], layout, gate, at) if gate else scores.softmax(-1)
+    return (at("pattern", pattern).to(v.dtype) @ v).transpose(-2, -3).to(inputs.q.dtype)

@@ -1,5 +1,6 @@
 """Handing a model to TransformerLens, with its gates as permanent hooks."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,20 +8,22 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from ..errors import InputError
-from .attention import HIDDEN, Layout, gated_pattern
-from .gates import Gate
+from .attention import Layout, gated_pattern
+from .block import Block
+from .gates import HIDDEN
 from .network import Network
 
 
 class GateHooks:
     """One layer's gate. It remembers the key term, which the key-value cache does not hold."""
 
-    def __init__(self, gate: Gate) -> None:
-        self.gate = gate
+    def __init__(self, block: Block) -> None:
+        assert block.gate is not None
+        self.gate, self.norm = block.gate, block.norm1
         self.key_term: Tensor | None = None
 
-    def read_input(self, x: Tensor, hook: Any) -> None:
-        self.x = x
+    def read_input(self, resid: Tensor, hook: Any) -> None:
+        self.x = self.norm(resid)  # our own norm: compatibility mode takes the gain out of theirs
 
     def read_scores(self, scores: Tensor, hook: Any) -> None:
         self.scores = scores
@@ -42,8 +45,13 @@ class GateHooks:
         positions = (visible.any(2)[:, 0].cumsum(-1) - 1).clamp(min=0)
         layout = Layout(positions[:, -queries:], positions, visible)
         terms = (self.gate.query_term(self.x), key_term)
-        gated, _ = gated_pattern(exact.clamp(min=HIDDEN), terms, layout, self.gate)
+        gated = gated_pattern(exact.clamp(min=HIDDEN), terms, layout, self.gate)
         return gated.to(pattern.dtype)
+
+
+def _process_weights(bridge: Any, *args: Any, **options: Any) -> None:
+    """Value biases stay where they are: folding them assumes that a pattern's rows sum to 1."""
+    type(bridge).process_weights(bridge, *args, **options | {"fold_value_biases": False})
 
 
 def boot(hf: Any, tokenizer: Any, network: Network | None) -> Any:
@@ -65,8 +73,9 @@ def boot(hf: Any, tokenizer: Any, network: Network | None) -> Any:
         ) from error
     for layer, block in enumerate(network.blocks if network else ()):
         if block.gate is not None:
-            hooks = GateHooks(block.gate)
-            bridge.add_perma_hook(f"blocks.{layer}.ln1.hook_out", hooks.read_input)
+            hooks = GateHooks(block)
+            bridge.add_perma_hook(f"blocks.{layer}.hook_in", hooks.read_input)
             bridge.add_perma_hook(f"blocks.{layer}.attn.hook_attn_scores", hooks.read_scores)
             bridge.add_perma_hook(f"blocks.{layer}.attn.hook_pattern", hooks.close_edges)
+            bridge.process_weights = functools.partial(_process_weights, bridge)
     return bridge.eval()

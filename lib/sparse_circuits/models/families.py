@@ -1,14 +1,17 @@
 """Where each model family keeps the parts of a `Network`. A new family is one function here."""
 
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .network import Block, Function, Network
+from .block import Block, Function, unchanged
+from .network import Network
 
 
 def _tanh_gelu(x: Tensor) -> Tensor:
@@ -26,7 +29,7 @@ def _activation(name: str, module: Function) -> Function:
 
 
 def _gpt2(hf: Any) -> Network:
-    body, config = hf.transformer, hf.config
+    body = hf.transformer
     blocks = tuple(
         Block(
             layer.ln_1,
@@ -37,16 +40,17 @@ def _gpt2(hf: Any) -> Network:
                 "up": layer.mlp.c_fc,
                 "down": layer.mlp.c_proj,
             },
-            _activation(config.activation_function, layer.mlp.act),
+            _activation(hf.config.activation_function, layer.mlp.act),
             layer.attn.head_dim,
+            layer.attn.scaling,
         )
         for layer in body.h
     )
-    return Network(body.wte, body.wpe, None, blocks, body.ln_f, hf.lm_head.weight)
+    return Network(body.wte, body.wpe, blocks, body.ln_f, hf.lm_head.weight)
 
 
 def _gpt_neox(hf: Any) -> Network:
-    body, config = hf.gpt_neox, hf.config
+    body = hf.gpt_neox
     blocks = tuple(
         Block(
             layer.input_layernorm,
@@ -57,19 +61,21 @@ def _gpt_neox(hf: Any) -> Network:
                 "up": layer.mlp.dense_h_to_4h,
                 "down": layer.mlp.dense_4h_to_h,
             },
-            _activation(config.hidden_act, layer.mlp.act),
+            _activation(hf.config.hidden_act, layer.mlp.act),
             layer.attention.head_size,
-            parallel=config.use_parallel_residual,
+            layer.attention.scaling,
+            body.rotary_emb,
+            parallel=hf.config.use_parallel_residual,
             interleaved=True,
         )
         for layer in body.layers
     )
     unembedding = hf.get_output_embeddings().weight
-    return Network(body.embed_in, None, body.rotary_emb, blocks, body.final_layer_norm, unembedding)
+    return Network(body.embed_in, None, blocks, body.final_layer_norm, unembedding)
 
 
 def _llama(hf: Any) -> Network:
-    body = hf.model
+    body, window = hf.model, getattr(hf.config, "sliding_window", None)
     blocks = tuple(
         Block(
             layer.input_layernorm,
@@ -85,28 +91,55 @@ def _llama(hf: Any) -> Network:
             },
             layer.mlp.act_fn,
             layer.self_attn.head_dim,
+            layer.self_attn.scaling,
+            body.rotary_emb,
             clip=getattr(hf.config, "clip_qkv", None),
+            window=getattr(layer.self_attn, "sliding_window", window),
+            q_norm=getattr(layer.self_attn, "q_norm", unchanged),
+            k_norm=getattr(layer.self_attn, "k_norm", unchanged),
         )
         for layer in body.layers
     )
-    return Network(body.embed_tokens, None, body.rotary_emb, blocks, body.norm, hf.lm_head.weight)
+    return Network(body.embed_tokens, None, blocks, body.norm, hf.lm_head.weight)
+
+
+def _gemma2(hf: Any) -> Network:
+    network = _llama(hf)
+    blocks = tuple(
+        replace(
+            block,
+            norm2=layer.pre_feedforward_layernorm,
+            after_attention=layer.post_attention_layernorm,
+            after_mlp=layer.post_feedforward_layernorm,
+            cap=hf.config.attn_logit_softcapping,
+        )
+        for block, layer in zip(network.blocks, hf.model.layers, strict=True)
+    )
+    return replace(network, blocks=blocks, cap=hf.config.final_logit_softcapping)
+
+
+def _gemma3(hf: Any) -> Network:
+    """Its windowed layers rotate at another rate than the others, and no score is capped."""
+    network, kinds = _gemma2(hf), hf.config.layer_types
+    rotary = {kind: functools.partial(hf.model.rotary_emb, layer_type=kind) for kind in kinds}
+    pairs = zip(network.blocks, kinds, strict=True)
+    return replace(network, blocks=tuple(replace(b, rotary=rotary[k], cap=None) for b, k in pairs))
 
 
 FAMILIES: dict[str, Callable[[Any], Network]] = {
     "gpt2": _gpt2,
     "gpt_neox": _gpt_neox,
     "llama": _llama,
+    "mistral": _llama,
     "qwen2": _llama,
+    "qwen3": _llama,
     "olmo": _llama,
+    "gemma2": _gemma2,
+    "gemma3_text": _gemma3,
 }
 
 
 def describe(hf: Any) -> Network | None:
     """The fast path's view of a transformers model, or None if it has none."""
-    config = hf.config
-    unusual = (
-        getattr(config, "use_sliding_window", False)
-        or getattr(config, "scale_attn_by_inverse_layer_idx", False)
-        or not getattr(config, "scale_attn_weights", True)
-    )
-    return None if unusual or config.model_type not in FAMILIES else FAMILIES[config.model_type](hf)
+    family = FAMILIES.get(hf.config.model_type)
+    return family(hf) if family else None

@@ -9,6 +9,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+HIDDEN = -1e30  # the score of a key that a query cannot see; finite, so that gradients stay so
+
 
 class Gate(nn.Module):
     def query_term(self, x: Tensor) -> Tensor | None:
@@ -97,5 +99,4 @@ class RandomGate(Gate):
 
     def logits(self, scores: Tensor, log_p: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
         chosen = self.chosen[:, queries[:, :, None] % self.PERIOD, keys[:, None, :] % self.PERIOD]
-        visible = keys[:, None, None, :] <= queries[:, None, :, None]
-        return torch.where(chosen.transpose(0, 1) & visible, 1.0, -1.0).expand_as(scores)
+        return torch.where(chosen.transpose(0, 1) & (scores > HIDDEN), 1.0, -1.0)

@@ -57,11 +57,16 @@ def free_bytes(device: torch.device) -> int:
     return int(psutil.virtual_memory().available)
 
 
-def check_room(what: str, needed: float, device: torch.device) -> None:
+def check_room(
+    what: str,
+    needed: float,
+    device: torch.device,
+    way_out: str = "Use dtype bfloat16, a larger device or a smaller model.",
+) -> None:
     if needed > (free := free_bytes(device)):
         raise InputError(
             f"{what} needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free on "
-            f"{device}. Use dtype bfloat16, a larger device or a smaller model."
+            f"{device}. {way_out}"
         )
 
 

@@ -14,9 +14,18 @@ from .adapters import load_adapter, read_card
 from .families import describe
 from .hardware import check_room, pick_device, pick_dtype
 from .model import Model, check_same_tokens, sharing_weights
-from .sources import KNOWN, adapter_folder, base_of, explained_failures, outline, resolve
+from .sources import (
+    KNOWN,
+    adapter_folder,
+    base_of,
+    check_weights,
+    explained_failures,
+    outline,
+    resolve,
+)
 
 
+@torch.inference_mode(False)
 def load_model(
     model: Any,
     *,
@@ -24,6 +33,7 @@ def load_model(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     base: Any = None,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
     """Load a dense or a sparse model.
@@ -31,6 +41,7 @@ def load_model(
     `model` is a hub name, a folder, a shipped adapter such as "sparse-gpt2", a folder written by
     `sparsify`, or a transformers model (with `tokenizer`), which is left unchanged. `base` gives
     an adapter its dense model, in any of those forms or already loaded, in place of its card's.
+    `revision` is a branch, tag or commit of a model on the hub.
     """
     options = {
         "tokenizer": tokenizer,
@@ -39,10 +50,14 @@ def load_model(
         "trust_remote_code": trust_remote_code,
     }
     folder = adapter_folder(model)
+    if revision is not None and (folder or not isinstance(model, str) or Path(model).is_dir()):
+        raise InputError("revision= goes with a model's name on the hub. Leave it out.")
     if folder is None:
         if base is not None:
             raise InputError(f"base= goes with an adapter, and {model} is not one. Leave it out.")
-        loaded = _dense(model, None, **options)
+        loaded = _dense(model, revision, **options)
+        if revision not in (None, "main"):
+            loaded = replace(loaded, name=f"{loaded.name} at {revision}")
     else:
         card = read_card(folder)
         if base is None:
@@ -55,7 +70,9 @@ def load_model(
             hf = sharing_weights(base._hf)
             dense = replace(base, _hf=hf, _network=base._network and describe(hf))
         network = load_adapter(folder, dense.network).merged(dense.network)
-        loaded = replace(dense, name=f"Sparse {dense.name}", _network=network, card=card)
+        is_namesake = KNOWN.get(dense.source, {}).get("sparse") == model
+        name = f"Sparse {dense.name}" + ("" if is_namesake else f" ({folder.resolve().name})")
+        loaded = replace(dense, name=name, _network=network, card=card)
     say(f"Loaded {loaded.name} on {loaded.device}.")
     return loaded
 
@@ -63,10 +80,11 @@ def load_model(
 def load_pair(dense: str, sparse: str, device: str, dtype: str = "float32") -> tuple[Model, Model]:
     """Two models with one tokenizer. An adapter of the first shares its embeddings."""
     first, adapter = load_model(dense, device=device, dtype=dtype), adapter_folder(sparse)
-    shares = adapter and not first.is_sparse and base_of(adapter) == (first.source, first.revision)
+    same = [(first.source, first.revision), (first.source, None)]
+    shares = adapter and not first.is_sparse and base_of(adapter) in same
     second = load_model(sparse, device=device, dtype=dtype, base=first if shares else None)
     check_same_tokens(first, second)
-    return first, second
+    return first, replace(second, name=f"{first.name} (2)") if first.name == second.name else second
 
 
 def _dense(
@@ -83,8 +101,9 @@ def _dense(
         source, revision = resolve(model, revision)
         where: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         transformers.logging.disable_progress_bar()
-        weights = sum(p.numel() for p in outline(source, **where).parameters()) * dtype.itemsize
-        check_room(source, weights, device)
+        empty = outline(source, **where)
+        check_room(source, sum(p.numel() for p in empty.parameters()) * dtype.itemsize, device)
+        where["revision"] = revision = check_weights(source, revision, empty.config)
         with explained_failures(source):
             hf, report = transformers.AutoModelForCausalLM.from_pretrained(
                 source, dtype=dtype, use_safetensors=True, output_loading_info=True, **where
@@ -98,7 +117,6 @@ def _dense(
             )
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"{source} has no tokenizer files. Add them, or pass tokenizer=.")
-        revision = revision or getattr(hf.config, "_commit_hash", None)
     elif not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
         raise InputError(
             f"Cannot load a {type(model).__name__}. Give a hub name, a folder, or a transformers "
@@ -109,26 +127,18 @@ def _dense(
     else:
         hf = sharing_weights(model)
 
+    if getattr(hf.config, "attn_logit_softcapping", None):
+        hf.set_attn_implementation("eager")  # the fused kernel leaves the cap out
     hf = hf.eval().requires_grad_(False).to(device)
     for parameter in hf.parameters():  # not hf.to(dtype), which would round the rotary buffers
         parameter.data = parameter.data.to(dtype)
     name = Path(hf.name_or_path).name or hf.config.model_type
     name = KNOWN.get(source, {}).get("label", name)
     loaded = Model(name, tokenizer, hf, describe(hf), source, revision)
-    if loaded.is_fast and not _agrees(loaded):
+    if loaded.is_fast and not loaded.agrees_with(lambda ids: hf(ids).logits):
         loaded = replace(loaded, _network=None)
     if not loaded.is_fast:
         say(
             f"The fast path cannot run {name}; head patching will use TransformerLens, more slowly."
         )
     return loaded
-
-
-def _agrees(model: Model) -> bool:
-    """Whether the fast path gives the logits of the transformers forward pass."""
-    ids = (torch.arange(min(8, model.context), device=model.device)[None] * 37 + 11) % model.vocab
-    theirs = model._hf(ids).logits
-    if not theirs.isfinite().all():
-        raise InputError(f"{model.name} gives logits that are not finite. Check its weights.")
-    tolerance = 0.1 if theirs.dtype == torch.bfloat16 else 1e-3
-    return bool((model.logits(ids) - theirs).abs().max() <= tolerance * theirs.abs().max())

@@ -3,21 +3,28 @@
 import copy
 import functools
 import hashlib
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, warn
+from ..errors import InputError, check_count, warn
+from .block import unchanged
 from .families import FAMILIES
 from .network import Network
+from .sampling import sample
+from .sites import Tape
 
 
 def sharing_weights(hf: Any) -> Any:
     """A frozen copy in eval mode that shares the weights' memory, and can be changed freely."""
     shared: dict[int, Any] = {
-        id(p): nn.Parameter(p.detach(), requires_grad=False) for p in hf.parameters()
+        id(p): nn.Parameter(p.clone() if p.is_inference() else p.detach(), requires_grad=False)
+        for p in hf.parameters()
     }
     return copy.deepcopy(hf, shared).eval()
 
@@ -27,6 +34,19 @@ def linear_flops(hf: Any) -> int:
     tables = [m for m in hf.modules() if isinstance(m, nn.Embedding)] + [hf.get_output_embeddings()]
     skipped = {id(table.weight) for table in tables}
     return sum(2 * p.numel() for p in hf.parameters() if p.ndim > 1 and id(p) not in skipped)
+
+
+def _sketch(tensor: Tensor) -> Tensor:
+    if tensor.ndim != 2 or not tensor.is_floating_point():
+        return tensor
+    return tensor @ torch.arange(tensor.shape[1], device=tensor.device).square().cos().to(tensor)
+
+
+def _sha256(header: bytes, tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256(header)
+    for tensor in tensors:
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -76,7 +96,12 @@ class Model:
 
     @property
     def context(self) -> int:
-        return getattr(self._hf.config.get_text_config(), "max_position_embeddings", 2**31)
+        """The longest prompt. Past LongRoPE's switch, a batch would change its short prompts."""
+        config = self._hf.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return rope["original_max_position_embeddings"]
+        return getattr(config, "max_position_embeddings", 2**31)
 
     @property
     def vocab(self) -> int:
@@ -103,24 +128,59 @@ class Model:
         """Equal for two models exactly when their token ids mean the same."""
         return hashlib.sha256(repr(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
 
-    @functools.cached_property
+    @property
     def digest(self) -> str:
-        """A hash of all that decides the logits: configuration, weights and gates."""
-        config = {k: v for k, v in self._hf.config.to_dict().items() if not k.startswith("_")}
-        digest = hashlib.sha256(repr(sorted(config.items())).encode())
-        gates = [block.gate for block in self.network.blocks] if self.is_sparse else []
-        digest.update(repr(gates).encode())
-        for module in filter(None, [self._hf, *gates]):
-            for tensor in module.state_dict().values():
-                digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        """A hash of all that decides the logits: configuration, weights and gates.
 
-    def encode(self, text: str, bos: bool = True) -> list[int]:
-        """Token ids, with exactly one beginning-of-sequence token unless `bos` is false."""
+        Weights that were handed over or shared can be edited at any time. A cheap product of
+        each with a fixed vector shows whether the slow hash has to be taken again.
+        """
+        config = {k: v for k, v in self._hf.config.to_dict().items() if not k.startswith("_")}
+        gates = [block.gate for block in self.network.blocks] if self.is_sparse else []
+        modules = filter(None, [self._hf, *gates])
+        tensors = [x for module in modules for x in module.state_dict().values()]
+        header = repr((sorted(config.items()), gates)).encode()
+        quick = _sha256(header, map(_sketch, tensors))
+        if quick not in self._digests:
+            self._digests[quick] = _sha256(header, tensors)
+        return self._digests[quick]
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, str]:
+        return {}
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def encode(self, text: str, bos: bool = True, *, most: int | None = None) -> list[int]:
+        """Token ids, with exactly one beginning-of-sequence token unless `bos` is false.
+
+        `most` keeps that many, and spares the work on text beyond them.
+        """
+        text = text if most is None else text[: 2 * most * self._longest_token]
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         while bos and ids[:1] == [self.bos]:
             ids = ids[1:]
-        return [self.bos, *ids] if bos else ids
+        ids = ([self.bos, *ids] if bos else ids)[:most]
+        if max(ids, default=0) >= self._hf.get_input_embeddings().num_embeddings:
+            raise InputError(
+                f"The token {self.pieces([max(ids)])[0]!r} has no embedding in {self.name}. After "
+                "adding tokens, call resize_token_embeddings on the transformers model."
+            )
+        return ids
+
+    def checked_heads(self, heads: Any, may_be_empty: bool = False) -> list[tuple[int, int]]:
+        """`heads` as a list of (layer, head) pairs. None stands for all of them."""
+        every = list(itertools.product(*map(range, self.shape)))
+        chosen = every if heads is None else list(heads)
+        for head in chosen if chosen or may_be_empty else [None]:
+            if not isinstance(head, Iterable) or tuple(head) not in every:
+                raise InputError(
+                    f"{head!r} is not a head of {self.name}. Give a list of (layer, head) pairs, "
+                    f"from (0, 0) to {every[-1]}."
+                )
+        return [(int(layer), int(head)) for layer, head in chosen]
 
     def pieces(self, ids: Any) -> list[str]:
         """The text of each token."""
@@ -163,19 +223,65 @@ class Model:
     @torch.no_grad()
     def patterns(self, ids: Any) -> Tensor:
         """[batch, layer, head, query, key]. A closed attention edge is exactly 0."""
-        steps = self.network.steps(self._checked(ids), need_pattern=True)
-        return torch.stack([p for s in steps if (p := s.attention.pattern) is not None], 1)
+        self.network.hidden(self._checked(ids), pattern=(patterns := Tape()))
+        return patterns.stack(1)
+
+    def generate(
+        self, prompt: str, tokens: int = 20, temperature: float = 0.0, seed: int = 0
+    ) -> str:
+        """The text of the next `tokens` tokens. Temperature 0 takes the likeliest each time."""
+        check_count("tokens", tokens)
+        check_count("seed", seed, least=0)
+        if not (isinstance(prompt, str) and isinstance(temperature, Real) and temperature >= 0):
+            raise InputError("generate takes a prompt as text, and a temperature of 0 or more.")
+        start, rng = self._checked(self.encode(prompt)), torch.Generator().manual_seed(int(seed))
+        self.check_length(length := start.shape[1] + int(tokens))
+        network = replace(self.network, unembedding=self.network.unembedding[: self.vocab])
+        ids = sample(network, start, length, float(temperature), rng)[0][0]
+        # Decoded with the prompt, since some tokenizers drop the space before a first word.
+        whole, before = self.tokenizer.decode(ids), self.tokenizer.decode(start[0])
+        return whole[len(before) :]
+
+    def check_additive(self, analysis: str) -> None:
+        if self.network.blocks[0].after_attention is not unchanged:
+            raise InputError(
+                f"{analysis} cannot be used on {self.name} (architecture "
+                f"{self._hf.config.model_type!r}): it normalises the sum of its heads' outputs, so "
+                "no head writes to the residual stream by itself. Use patch_heads or trace."
+            )
 
     def to_transformer_lens(self) -> Any:
         """A `TransformerBridge` with the same logits, gates included. It shares the weights."""
         from .bridge import boot  # importing TransformerLens takes seconds
 
-        return boot(sharing_weights(self._hf), copy.deepcopy(self.tokenizer), self._network)
+        bridge = boot(sharing_weights(self._hf), copy.deepcopy(self.tokenizer), self._network)
+        if not self.is_sparse and not self.agrees_with(bridge):  # gates can tip on rounding
+            raise InputError(
+                f"TransformerLens gives other logits than transformers for {self.name}, so it "
+                "misses an option of its configuration. Choose another model."
+            )
+        return bridge
+
+    @torch.no_grad()
+    def agrees_with(self, other: Callable[[Tensor], Tensor]) -> bool:
+        """Whether `other` gives this model's logits, but for rounding."""
+        ids = torch.arange(min(8, self.context), device=self.device)[None] * 37 + 11
+        both = self.logits(ids % self.vocab), other(ids % self.vocab)
+        if not both[0].isfinite().all():
+            raise InputError(f"{self.name} gives logits that are not finite. Check its weights.")
+        ours, theirs = (x - x.mean(-1, keepdim=True) for x in (x.double() for x in both))
+        tolerance = 0.15 if self._hf.dtype == torch.bfloat16 else 1e-3
+        return bool((ours - theirs).norm() <= tolerance * theirs.norm())
+
+
+def check_model(model: object, caller: str) -> None:
+    if not isinstance(model, Model):
+        given = repr(model) if isinstance(model, str) else f"a {type(model).__name__}"
+        raise InputError(f"{caller} takes a model from load_model here, and got {given}.")
 
 
 def check_same_tokens(first: Model, second: Model) -> None:
-    if not isinstance(first, Model) or not isinstance(second, Model):
-        raise InputError("A comparison takes two models from load_model first.")
+    check_model(second, "A comparison")
     if first.vocabulary_digest != second.vocabulary_digest:
         raise InputError(
             f"{first.name} and {second.name} have different tokenizers, so they cannot be run on "

@@ -4,13 +4,12 @@ On AMD's AVX-512 cores, torch's default matrix product is well below the hardwar
 oneDNN operator, which torch.compile uses, comes close once the weights are packed in its layout.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 
+from .block import weight
 from .hardware import cpu_name, free_bytes
-from .network import Network, weight
+from .network import Network
 
 ROWS = 512  # the layout is chosen for products of about this many rows; any number works
 
@@ -42,8 +41,4 @@ def packed(network: Network) -> Network:
     device, dtype = network.device, network.unembedding.dtype
     if not packing_pays(device, dtype) or 4 * size > free_bytes(device):
         return network
-    blocks = tuple(
-        replace(block, maps={name: Packed(linear) for name, linear in block.maps.items()})
-        for block in network.blocks
-    )
-    return replace(network, blocks=blocks)
+    return network.with_maps(lambda layer, name, linear: Packed(linear))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import _CACHED_NO_EXIST, get_token, hf_hub_download, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError
 
@@ -16,8 +17,6 @@ from ..storage.files import DATA, read_json
 from .adapters import CARD, read_card
 
 KNOWN = read_json(DATA / "models.json")["models"]  # hub name -> label, revision, short name
-
-
 ADAPTERS = DATA / "adapters"
 
 
@@ -41,6 +40,11 @@ def base_of(adapter: Path) -> tuple[str, str | None]:
 def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple[str, str | None]:
     """A folder's absolute path, or a model's full hub name with its pinned revision."""
     path = Path(model).expanduser()
+    if (path / "adapter_config.json").is_file():
+        raise InputError(
+            f"{path} holds a peft adapter, which would be ignored. Merge it with peft's "
+            "merge_and_unload, and save the result in a folder of its own."
+        )
     if (path / "config.json").is_file():
         return str(path.resolve()), None
     for name, known in KNOWN.items():
@@ -48,6 +52,8 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple
             return name, revision or known.get("revision")
     if (path / "checkpoint.safetensors").is_file():
         raise InputError(f"Training in {path} has not finished. Repeat its command to resume it.")
+    if not str(model).strip():
+        raise InputError("The model's name is empty. Give a hub name, such as gpt2, or a folder.")
     if path.exists() or not isinstance(model, str) or model.startswith((".", "/", "~")):
         raise InputError(
             f"{path} is not a folder with a model (config.json) or an adapter ({CARD}). "
@@ -74,22 +80,32 @@ def explained_failures(source: str) -> Iterator[None]:
             "Check the spelling: give a hub name such as 'EleutherAI/pythia-70m', a folder, "
             f"or a shipped adapter ({shipped})."
         )
+        responses = (getattr(cause, "response", None) for cause in causes)
+        status = next((r.status_code for r in responses if hasattr(r, "status_code")), 0)
         if caused_by(hub_errors.GatedRepoError):
             why = "its repository is gated. Accept its terms on the hub, then run `hf auth login`."
+        elif caused_by(hub_errors.RevisionNotFoundError):
+            why = "it has no such revision. Its page on the hub lists them."
+        elif status == 429:
+            why = "the hub is limiting the rate of requests. Wait, or run `hf auth login`."
+        elif status >= 500:
+            why = f"the hub is down (HTTP {status}). Try again later."
+        elif status == 401 and get_token():
+            why = "the hub refused your token. Run `hf auth login`, or unset HF_TOKEN."
         elif caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
             why = f"there is no such model. {spelling}"
         elif caused_by(hub_errors.HfHubHTTPError):
             why = f"the hub does not serve it. {spelling}"
         elif caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
-            why = "it is not in the local cache, and the hub cannot be reached. Connect, or give "
-            why += "the path of a downloaded copy."
+            why = "not all of it is in the local cache, and the hub cannot be reached. Connect, "
+            why += "or give the path of a downloaded copy."
         elif caused_by(SafetensorError):
             why = "its weights file is cut off or damaged. Download or copy it again."
         elif "trust_remote_code" in str(error):
             why = "it would run code from its repository. If you trust that code, call "
             why += "load_model(..., trust_remote_code=True)."
-        elif "model.safetensors" in str(error):
-            why = "it has no safetensors weights, and pickled ones are never read. Convert them."
+        elif caused_by(InputError):
+            raise
         else:
             why = str(error).strip().splitlines()[0]
         raise InputError(f"Cannot load {source!r}: {why}") from error
@@ -105,3 +121,26 @@ def outline(source: str, revision: str | None = None, trust_remote_code: bool = 
             return transformers.AutoModelForCausalLM.from_config(
                 config, trust_remote_code=trust_remote_code
             )
+
+
+def check_weights(source: str, revision: str | None, config: Any) -> str | None:
+    """Refuse weights that are not safetensors. Gives the commit of a model on the hub."""
+    named, is_local = getattr(config, "transformers_weights", None), Path(source).is_dir()
+    names = [named] if named else ["model.safetensors", "model.safetensors.index.json"]
+    for name in (name for name in names if name.endswith((".safetensors", ".index.json"))):
+        with explained_failures(source), contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
+            if is_local:
+                file = Path(source, name)
+            elif try_to_load_from_cache(source, name, revision=revision) is _CACHED_NO_EXIST:
+                continue
+            else:
+                file = Path(hf_hub_download(source, name, revision=revision))
+            shards = (
+                read_json(file)["weight_map"] if file.suffix == ".json" and file.exists() else {}
+            )
+            if file.exists() and all(shard.endswith(".safetensors") for shard in shards.values()):
+                return None if is_local else file.parent.name
+    raise InputError(
+        f"Cannot load {source!r}: it has no safetensors weights, and pickled ones are never read. "
+        "Convert them."
+    )

@@ -44,7 +44,9 @@ def draw_curve(
     band, frame = curve.band[:, shown], ax.dataLim.frozen()
     ax.fill_between(curve.x[shown], *band, color=colour, alpha=0.2, linewidth=0)
     ax.dataLim.intervaly = frame.intervaly
-    reach = np.clip([band.min(), band.max()], curve.mean.min() - 0.3, curve.mean.max() + 0.3)
+    reach = np.clip(
+        np.nan_to_num([band.min(), band.max()]), curve.mean.min() - 0.3, curve.mean.max() + 0.3
+    )
     ax.update_datalim([(curve.x[-1], y) for y in reach], updatex=False)
     if is_log:
         log_x(ax)

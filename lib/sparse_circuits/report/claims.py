@@ -11,13 +11,9 @@ from ..analysis.quality import measure
 from ..analysis.scoring import score_task
 from ..errors import InputError
 from ..models.model import Model
-from ..results.curves import Comparison
+from ..results.curves import Comparison, distinct
 from ..results.heads import EffectCurve
-from ..storage.files import (
-    DATA,
-    PathLike,
-    read_json,
-)
+from ..storage.files import DATA, PathLike, read_json
 from ..tasks.task import Task
 
 PUBLISHED = read_json(DATA / "published.json")
@@ -85,9 +81,9 @@ def verdict(result: Comparison[Any]) -> str:
 
 def beside_published(figure: str, results: Sequence[Comparison[Any]]) -> pd.DataFrame:
     rows = {}
-    for result in results:
-        theirs = PUBLISHED[figure]["panels"].get(result.title, {})
-        rows[result.title] = {
+    for result, renamed in zip(results, distinct(results), strict=True):
+        theirs = PUBLISHED.get(figure, {"panels": {}})["panels"].get(result.title, {})
+        rows[renamed.title] = {
             "published model": theirs.get("model", "none"),
             "published ratio": f"{theirs['ratio']}x" if theirs else "",
             "published dense count": theirs.get("dense", ""),
@@ -100,5 +96,5 @@ def beside_published(figure: str, results: Sequence[Comparison[Any]]) -> pd.Data
 
 def stand_ins(figure: str, names: Sequence[str]) -> list[str]:
     """A sentence for each model that takes the place of a published one."""
-    known = PUBLISHED[figure].get("stand_ins", {})
+    known = PUBLISHED.get(figure, {}).get("stand_ins", {})
     return [f"{name} stands in for {known[name]}." for name in names if name in known]

@@ -10,30 +10,35 @@ from typing import Any
 import pandas as pd
 from IPython.display import display
 
-from .. import training
 from ..analysis.chunks import code_version
 from ..models.model import Model
 from ..progress import show_warnings_plainly
-from ..storage.files import NOTEBOOKS, writable_folder
-from .parameters import check_value, declared
+from ..storage.files import writable_folder
+from .parameters import check_value, declared, notebook_path
 
 
-def start(name: str, variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Check the parameters of the notebook `name` among its `variables`, and return them."""
+def prepare() -> None:
+    """Make warnings and tables read well."""
     show_warnings_plainly()
     warnings.filterwarnings("ignore", "Glyph .* missing from")
     pd.set_option("display.html.use_mathjax", False, "display.precision", 3)
     pd.set_option("display.max_colwidth", 160)
-    kinds = declared(NOTEBOOKS / f"{name}.ipynb")
-    parameters = {key: check_value(key, kind, variables[key]) for key, (kind, _) in kinds.items()}
+
+
+def start(name: str, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters of a copy of the first release's notebook `name`. `Study` replaces this."""
+    prepare()
+    shipped = declared(notebook_path(name)).items()
+    parameters = {
+        k: check_value(k, kind, variables[k]) for k, (kind, _) in shipped if k in variables
+    }
     writable_folder(parameters["out"])
     return parameters
 
 
 def run_folder(cache: str, dense: Model, settings: Mapping[str, Any]) -> Path:
     """Where a notebook's training run lives. Other weights, settings or code give another."""
-    code = [path.read_bytes() for path in sorted(Path(training.__file__).parent.glob("*.py"))]
-    key = repr((code_version(), code, dense.digest, sorted(settings.items())))
+    key = repr((code_version(), dense.digest, sorted(settings.items())))
     return Path(cache, f"training-{hashlib.sha256(key.encode()).hexdigest()[:16]}")
 
 

@@ -1,9 +1,12 @@
-"""Notebook parameters: read from the `parameters` cell, and checked before any work starts."""
+"""Notebook parameters: the annotated variables of the cell tagged `parameters`."""
 
 import ast
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from ..errors import InputError, check_choice, check_count, check_share
 from ..storage.files import DATA, NOTEBOOKS, read_json
@@ -12,54 +15,64 @@ FIGURES = ["explained_effect", "cumulative_mass", "head_statistics"]
 PRESETS = ["quick", "full", "paper"]
 
 KINDS = {  # the annotations that a parameter may have
-    "str": "text",
-    "int": "a whole number",
-    "float": "a number",
-    "bool": "true or false",
-    "list[str]": "a list of names, such as a,b",
-    "list[int]": "a list of whole numbers, such as 1,2",
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list[str]: "a list of names, such as a,b",
+    list[int]: "a list of whole numbers, such as 1,2",
 }
 
 
-def declared(notebook: Path) -> dict[str, tuple[str, Any]]:
+def notebook_path(name: str) -> Path:
+    """A shipped notebook's file, or the user's own."""
+    if name.endswith(".ipynb"):
+        return Path(name)
+    check_choice("figure (or .ipynb file)", name, sorted(p.stem for p in NOTEBOOKS.glob("*.ipynb")))
+    return NOTEBOOKS / f"{name}.ipynb"
+
+
+def run_tagged(notebook: Path, tag: str, variables: dict[str, Any]) -> dict[str, Any]:
+    """`variables`, after the notebook's cells with that tag have run in them."""
+    for cell in read_json(notebook)["cells"]:
+        if tag in cell["metadata"].get("tags", []):
+            exec("".join(cell["source"]), variables)
+    return variables
+
+
+def kinds_among(variables: Mapping[str, Any]) -> dict[str, Any]:
+    annotations = variables.get("__annotations__", {})
+    return {name: kind for name, kind in annotations.items() if kind in KINDS and name in variables}
+
+
+def declared(notebook: Path) -> dict[str, tuple[Any, Any]]:
     """Each parameter's annotation and default."""
-    cells = read_json(notebook)["cells"]
-    cell = next(cell for cell in cells if "parameters" in cell["metadata"].get("tags", []))
-    return {
-        ast.unparse(line.target): (ast.unparse(line.annotation), ast.literal_eval(line.value))
-        for line in ast.parse("".join(cell["source"])).body
-        if isinstance(line, ast.AnnAssign) and line.value
-    }
+    variables = run_tagged(notebook, "parameters", {})
+    return {name: (kind, variables[name]) for name, kind in kinds_among(variables).items()}
 
 
-def _fits(kind: str, value: Any) -> bool:
-    if kind.startswith("list"):
-        return isinstance(value, list) and all(_fits(kind[5:-1], item) for item in value)
-    return type(value).__name__ == kind or (kind == "float" and type(value) is int)
-
-
-def check_value(name: str, kind: str, value: Any) -> Any:
-    if not _fits(kind, value):
-        raise InputError(f"The parameter {name} must be {KINDS[kind]}; got {value!r}.")
+def check_value(name: str, kind: Any, value: Any, strict: bool = True) -> Any:
+    try:
+        value = TypeAdapter(kind).validate_python(value, strict=strict)
+    except ValidationError:
+        raise InputError(f"The parameter {name} must be {KINDS[kind]}; got {value!r}.") from None
     if name == "threshold":
         check_share(name, value)
-    elif kind == "int":
+    elif kind is int:
         check_count(name, value, least=int(name.endswith(("prompts", "steps"))))
     elif name in ("tasks", "models") and not value:
         raise InputError(f"The parameter {name} is empty. Name at least one.")
     return value
 
 
-def from_text(kind: str, text: str) -> Any:
-    """A value typed on the command line. What cannot be read stays text, for `check_value`."""
-    if kind == "str":
-        return text
-    if kind.startswith("list") and not text.startswith("["):
-        return [from_text(kind[5:-1], item.strip()) for item in text.split(",") if item.strip()]
-    try:
-        return ast.literal_eval(text.title() if kind == "bool" else text)
-    except (ValueError, SyntaxError):
-        return text
+def _from_text(name: str, kind: Any, text: str) -> Any:
+    """A value typed on the command line, where a list is written a,b or ["a", "b"]."""
+    value: Any = text
+    if kind in (list[str], list[int]):
+        value = [item.strip() for item in text.split(",") if item.strip()]
+        with contextlib.suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(text) if text.startswith("[") else value
+    return check_value(name, kind, value, strict=False)
 
 
 def plan(
@@ -68,18 +81,15 @@ def plan(
     """Every parameter of each notebook: its default, then the preset's, then the user's."""
     check_choice("preset", preset, PRESETS)
     chosen = read_json(DATA / "presets" / f"{preset}.json")
-    for name in names:
-        check_choice("figure", name, sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
-    notebooks = {name: declared(NOTEBOOKS / f"{name}.ipynb") for name in names or FIGURES}
+    notebooks = {name: declared(notebook_path(name)) for name in names or FIGURES}
+    every = sorted({key for known in notebooks.values() for key in known})
     for key, _ in overrides:
-        check_choice(
-            "parameter", key, sorted({key for known in notebooks.values() for key in known})
-        )
+        check_choice("parameter", key, every)
 
     planned = {}
     for name, known in notebooks.items():
         values = {key: default for key, (_, default) in known.items()}
         values |= chosen["figures"].get(name, {}) | {"out": out or chosen["out"]}
-        values |= {key: from_text(known[key][0], text) for key, text in overrides if key in known}
-        planned[name] = {key: check_value(key, known[key][0], values[key]) for key in values}
+        values |= {k: _from_text(k, known[k][0], text) for k, text in overrides if k in known}
+        planned[name] = values
     return planned

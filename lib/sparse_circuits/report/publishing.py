@@ -4,11 +4,11 @@ import importlib.metadata
 import math
 import os
 import platform
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -19,7 +19,7 @@ from ..storage.files import (
     STAGING,
     PathLike,
     checksum,
-    move_files,
+    staged,
     writable_folder,
     write_json,
 )
@@ -43,7 +43,10 @@ def provenance(model: Model) -> dict[str, Any]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN, so an undefined number is written as null."""
+    """`value` in JSON's own types. It has no NaN, so an undefined number is written as null."""
+    if isinstance(value, pd.DataFrame):
+        value = value.to_dict("records" if isinstance(value.index, pd.RangeIndex) else "index")
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -68,7 +71,6 @@ def publish(
     """Write `name` as PNG, PDF, CSV and JSON. No earlier file is replaced until all four exist."""
     if not ranks.is_first():
         return
-    folder = output_folder(out)
     record = {
         "version": VERSION,
         "headline": headline,
@@ -76,13 +78,12 @@ def publish(
         "models": models,
         "packages": package_versions(),
     }
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
-        figure.savefig(Path(scratch, f"{name}.png"), dpi=160)
-        figure.savefig(Path(scratch, f"{name}.pdf"), metadata={"CreationDate": None})
-        write_table(Path(scratch, f"{name}.csv"), table)
-        record["csv_sha256"] = checksum(Path(scratch, f"{name}.csv"))
-        write_json(Path(scratch, f"{name}.json"), _finite(record))
-        move_files(Path(scratch), folder)
+    with staged(output_folder(out)) as scratch:
+        figure.savefig(scratch / f"{name}.png", dpi=160)
+        figure.savefig(scratch / f"{name}.pdf", metadata={"CreationDate": None})
+        write_table(scratch / f"{name}.csv", table)
+        record["csv_sha256"] = checksum(scratch / f"{name}.csv")
+        write_json(scratch / f"{name}.json", _finite(record))
 
 
 def output_folder(out: PathLike) -> Path:

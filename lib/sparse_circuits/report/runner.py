@@ -1,56 +1,33 @@
 """Executing a notebook with papermill, so that a failure leaves earlier figures untouched."""
 
-import contextlib
 import logging
 import os
 import sys
-import tempfile
-import threading
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import nbformat
 import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbconvert import HTMLExporter
 
 from ..errors import InputError, NotebookError
-from ..progress import RELAY, say
-from ..storage.files import NOTEBOOKS, STAGING, move_files, writable_folder, write_json, write_text
+from ..progress import say
+from ..storage.files import STAGING, staged, writable_folder
+from .parameters import notebook_path
 
 
-@contextlib.contextmanager
-def _environment(**variables: str) -> Iterator[None]:
-    before = os.environ.copy()
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+def _kernel_manager(**variables: str) -> type:
+    class OwnKernel(AsyncKernelManager):
+        """Runs this Python: an installed kernel called python3 may be another environment's."""
 
+        async def start_kernel(self, **options: Any) -> None:
+            self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
+            options |= {"env": os.environ | variables, "extra_arguments": ["--log-level=CRITICAL"]}
+            await super().start_kernel(**options)
 
-@contextlib.contextmanager
-def _relayed(path: Path) -> Iterator[None]:
-    """Copy to the terminal whatever the kernel appends to `path`."""
-    path.touch()
-    finished = threading.Event()
-
-    def copy() -> None:
-        with path.open(encoding="utf-8", newline="") as progress:
-            is_last = False
-            while not is_last:
-                is_last = finished.wait(0.2)
-                print(progress.read(), end="", file=sys.stderr, flush=True)
-
-    thread = threading.Thread(target=copy)
-    thread.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        thread.join()
+    return OwnKernel
 
 
 def _tidy(notebook: Any) -> None:
@@ -65,42 +42,31 @@ def _tidy(notebook: Any) -> None:
 
 
 def execute(name: str, parameters: dict[str, Any]) -> None:
-    """Run the notebook `name`, and keep its files, its executed copy and its HTML in `out`."""
-    out = writable_folder(parameters["out"])
-    failed = out / f"{name}.failed.ipynb"
+    """Run a notebook, and keep its files, its executed copy and its HTML in `out`."""
+    source, out = notebook_path(name), writable_folder(parameters["out"])
+    if source.resolve().parent == out.resolve():
+        raise InputError(f"The executed copy would replace {source}. Choose another --out.")
+    name, failed = source.stem, out / f"{source.stem}.failed.ipynb"
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    say(f"Running {name}.ipynb")
-    with (
-        tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as staged,
-        tempfile.TemporaryDirectory() as private,
-    ):
-        staging, executed, relay = (
-            Path(staged).resolve(),
-            Path(private, "run.ipynb"),
-            Path(private, "log"),
-        )
-        # A kernel of our own: an installed "python3" may belong to another environment.
-        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        kernel = {
-            "argv": [*command, "--log-level=ERROR"],
-            "language": "python",
-            "display_name": "Python 3",
-        }
-        write_json(Path(private, "kernels", "python3", "kernel.json"), kernel)
-        variables = {RELAY: str(relay), STAGING: str(staging), "JUPYTER_PATH": private}
+    say(f"Running {source.name}")
+    with staged(out) as staging:
+        executed = staging / source.name
         try:
-            with _environment(**variables, MPLBACKEND="inline"), _relayed(relay):
-                notebook = papermill.execute_notebook(
-                    NOTEBOOKS / f"{name}.ipynb",
-                    executed,
-                    parameters,
-                    kernel_name="python3",
-                    progress_bar=False,
-                )
+            notebook = papermill.execute_notebook(
+                source,
+                executed,
+                parameters,
+                kernel_name="python3",
+                kernel_manager_class=_kernel_manager(
+                    **{STAGING: str(staging)}, MPLBACKEND="inline"
+                ),
+                progress_bar=False,
+                stderr_file=sys.stderr,
+            )
         except papermill.PapermillExecutionError as error:
             if error.ename == InputError.__name__:
                 raise InputError(error.evalue) from None
-            write_text(failed, executed.read_text(encoding="utf-8"))
+            executed.replace(failed)
             raise NotebookError(
                 f"{name} failed in cell {error.exec_count}: {error.ename}: {error.evalue}\n"
                 f"The traceback is in {failed}. Earlier figures are untouched."
@@ -111,10 +77,8 @@ def execute(name: str, parameters: dict[str, Any]) -> None:
                 "figures are untouched, and the same command resumes from the cache."
             ) from None
         _tidy(notebook)
-        notebook = nbformat.from_dict(notebook)
-        write_text(staging / f"{name}.ipynb", nbformat.writes(notebook) + "\n")
+        nbformat.write(notebook := nbformat.from_dict(notebook), executed)
         page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": name}})
-        write_text(staging / f"{name}.html", page)
-        move_files(staging, out)
+        executed.with_suffix(".html").write_text(page, "utf-8")
     failed.unlink(missing_ok=True)
     say(f"Wrote {out / name}.*")

@@ -1,7 +1,8 @@
 """Curves that rise to 1, and the ratio between two of them."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 from ..errors import InputError, check_share
 
 RESAMPLES = 2000
+FEWEST_PROMPTS = 4  # below this, resampling says nothing, and no interval is given
 ROUNDING = 1e-6  # a curve this close to a threshold has reached it
 
 
@@ -41,6 +43,10 @@ class Curve:
         return f"<{self.model}: 0.9 at {self.needed()} {self.unit}, on {self.prompts} prompts>"
 
     @property
+    def nothing_to_explain(self) -> str:
+        return ""
+
+    @property
     def mean(self) -> np.ndarray:
         return self.values.mean(0) if len(self.values) else np.full(len(self.x), np.nan)
 
@@ -49,7 +55,7 @@ class Curve:
         """The mean curve of each bootstrap resample of prompts: [resample, len(x)]."""
         sums = np.zeros((self.prompts, len(self.x)))
         np.add.at(sums, self.prompt, self.values)
-        curves = resampling(self.prompts) @ sums
+        curves = resampling(self.prompts) @ sums * (1 if self.prompts >= FEWEST_PROMPTS else np.nan)
         with np.errstate(divide="ignore", invalid="ignore"):
             return curves / curves[:, -1:]
 
@@ -96,14 +102,25 @@ class Comparison(Generic[AnyCurve]):
     sparse: AnyCurve
     threshold: float = 0.9
     lasting: bool = False
+    price: dict[str, Any] | None = None  # the sparse model's density and loss, if measured
+
+    def __post_init__(self) -> None:
+        if self.dense.model == self.sparse.model:  # tables and legends tell curves by their names
+            object.__setattr__(
+                self, "sparse", replace(self.sparse, model=f"{self.dense.model} (2)")
+            )
 
     def __repr__(self) -> str:
-        (low, high), (dense, sparse) = self.interval, self.counts
+        if reason := self.dense.nothing_to_explain or self.sparse.nothing_to_explain:
+            return f"{self.title}: {reason}"
+        (low, high), (dense, sparse), prompts = self.interval, self.counts, self.dense.prompts
+        spread = f"95% interval {low:.2f} to {high:.2f}"
+        if prompts < FEWEST_PROMPTS:
+            spread = f"an interval needs at least {FEWEST_PROMPTS} prompts"
         return (
             f"{self.title}: {self.dense.model} needs {dense} {self.dense.unit} for "
             f"{self.threshold:g} and {self.sparse.model} needs {sparse}. The ratio is "
-            f"{self.ratio:.2f} (95% interval {low:.2f} to {high:.2f}), "
-            f"on {self.dense.prompts} prompts."
+            f"{self.ratio:.2f} ({spread}), on {prompts} prompt{'s' * (prompts > 1)}."
         )
 
     @property
@@ -143,10 +160,19 @@ class Comparison(Generic[AnyCurve]):
             "prompts": self.dense.prompts,
             "dense": self.dense.summary(self.threshold),
             "sparse": self.sparse.summary(self.threshold),
-        }
+            "lasting": self.lasting,
+        } | ({"price": self.price} if self.price else {})
 
     def to_frame(self) -> pd.DataFrame:
         """Both curves with their bands, as they are drawn."""
         frame = pd.concat([curve.to_frame() for curve in self.curves], ignore_index=True)
         frame.insert(0, "panel", self.title)
         return frame
+
+
+def distinct(results: Sequence[Comparison[Any]]) -> list[Comparison[Any]]:
+    """`results`, with a number after any title that an earlier one has."""
+    titles = [result.title for result in results]
+    counts = (titles[:index].count(title) for index, title in enumerate(titles))
+    pairs = zip(results, counts, strict=True)
+    return [replace(r, title=f"{r.title} ({n + 1})") if n else r for r, n in pairs]

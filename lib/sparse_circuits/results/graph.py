@@ -35,7 +35,7 @@ class Graph:
     def top(self, n: int, *, signed: bool = False) -> "Circuit":
         """The n circuit edges of largest absolute (or `signed`) score, less any dead ends."""
         check_count("n", n, least=0)
-        candidates = np.flatnonzero(self._shown)
+        candidates = np.flatnonzero(self.wiring.exists)  # also where a circuit leaves them out
         scores = self.scores.flat[candidates]
         order = np.argsort(-scores if signed else -abs(scores), kind="stable")
         kept = np.zeros(self.scores.shape, bool)
@@ -149,7 +149,9 @@ def load_circuit(path: PathLike) -> Circuit:
 @dataclass(frozen=True)
 class Evaluation:
     metric: float
-    faithfulness: float  # (circuit - corrupt) / (clean - corrupt)
+    faithfulness: float  # (circuit - empty) / (clean - empty), of the means over prompts
+    error: float  # mean |circuit - clean| over the same denominator: no two prompts cancel
+    accuracy: float
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """The results of scoring a task and of patching its heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .curves import Curve, interval_of, resampling
+from .curves import FEWEST_PROMPTS, Curve, interval_of, resampling
 
 NEAR_CHANCE = 0.6  # an accuracy up to this means that the model cannot do the task
 NO_EFFECT = 1e-5  # effects below this are rounding
@@ -18,6 +18,7 @@ class Scores:
     task: str
     clean: np.ndarray  # [prompt]
     corrupt: np.ndarray  # [prompt]
+    right: np.ndarray  # [prompt]: 1 where the clean prompt is answered rightly, else 0, or NaN
 
     def __repr__(self) -> str:
         return (
@@ -27,14 +28,26 @@ class Scores:
 
     @property
     def accuracy(self) -> float:
-        """The share of clean prompts whose metric is above 0."""
-        return float((self.clean > 0).mean())
+        """The share of clean prompts that the metric calls right. NaN for a user's own metric."""
+        return float(self.right.mean())
+
+    @property
+    def nothing_to_explain(self) -> str:
+        """Why, if so. With more prompts than these few, an interval makes that judgement."""
+        clean, corrupt = self.clean.mean(), self.corrupt.mean()
+        if len(self.clean) < FEWEST_PROMPTS and self.accuracy > 0 and corrupt > clean / 2 > 0:
+            return (
+                f"There is nothing to explain in {self.model}: the corrupt prompt keeps the "
+                f"answer. It scores {corrupt:.3f}, and the clean prompt {clean:.3f}. Change "
+                "a word that the answer depends on."
+            )
+        return ""
 
     @property
     def doubts(self) -> list[str]:
         """Reasons not to trust an analysis of this task."""
-        if self.accuracy > NEAR_CHANCE:
-            return []
+        if not self.accuracy <= NEAR_CHANCE:
+            return [self.nothing_to_explain] if self.nothing_to_explain else []
         return [
             f"{self.model} cannot do {self.task}: its accuracy is {self.accuracy:.2f}, near or "
             "below chance. Check the answers, or use a stronger model."
@@ -45,11 +58,12 @@ class Scores:
 class Effects:
     scores: Scores
     direction: str
-    values: np.ndarray  # [prompt, layer, head]: the patched metric minus the unpatched
+    values: np.ndarray  # [prompt, layer, head], then perhaps [pos]: patched minus unpatched
     is_estimate: bool = False  # from gradients, not from patching
+    tokens: list[list[str]] = field(default_factory=list)  # of each prompt, if by position
 
     def __repr__(self) -> str:
-        mean = self.values.mean(0)
+        mean = (np.nansum(self.values, -1) if self.tokens else self.values).mean(0)
         top = zip(*np.unravel_index(np.argsort(-abs(mean), None)[:5], mean.shape), strict=True)
         heads = ", ".join(f"{layer}.{head} ({mean[layer, head]:+.3f})" for layer, head in top)
         kind = "Estimated effects" if self.is_estimate else "Effects"
@@ -64,6 +78,10 @@ class EffectCurve(Curve):
     active: np.ndarray  # [prompt]: heads whose output differs between the two prompts
     ranking: str
     ablation: str
+
+    @property
+    def nothing_to_explain(self) -> str:
+        return self.scores.nothing_to_explain
 
     @property
     def share(self) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..errors import InputError
 from .curves import Comparison, Curve
 
 
@@ -34,10 +35,13 @@ class Mass:
     heads: Curve
     links: list[Link]
     dropped: int  # links with no mass
+    texts: list[str]  # the prompts
     bos_share: float  # the mean share of a link's mass on attention edges to the BOS token
 
     def against(self, sparse: "Mass", threshold: float = 0.9) -> list[Comparison[Curve]]:
         """This model's counts over `sparse`'s on the same prompts: attention edges, then heads."""
+        if self.texts != sparse.texts:
+            raise InputError("These results are of different prompts. Give both models the same.")
         return [
             Comparison("Edges", self.edges, sparse.edges, threshold),
             Comparison("Heads", self.heads, sparse.heads, threshold),

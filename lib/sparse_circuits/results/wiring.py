@@ -63,6 +63,10 @@ class Wiring:
             exists[sources.start if self.parallel else sources.stop :, destinations.stop] = False
         return exists
 
+    @property
+    def size(self) -> int:
+        return int(self.exists.sum())
+
     def names(self, edges: np.ndarray) -> list[str]:
         pairs = zip(*edges.nonzero(), strict=True)
         return [f"{self.sources[source]}->{self.destinations[to]}" for source, to in pairs]

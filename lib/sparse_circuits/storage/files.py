@@ -3,20 +3,24 @@
 import codecs
 import contextlib
 import hashlib
+import io
 import json
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from ..errors import InputError
+from charset_normalizer import from_bytes
+
+from ..errors import InputError, warn
 
 PathLike = str | os.PathLike[str]
 
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 32
+ENCODINGS = {"utf_8": "UTF-8", "cp1252": "Windows-1252 (cp1252)"}
+ENCODINGS |= dict.fromkeys(["utf_16", "utf_16_le", "utf_16_be"], "UTF-16")
 
 # Names a folder that takes a notebook's files in place of its `out`. The notebook runner moves
 # them to `out` once the last cell has succeeded.
@@ -43,22 +47,29 @@ def writable_folder(path: PathLike) -> Path:
 
 
 @contextlib.contextmanager
-def atomic(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` only if the block finishes."""
+def staged(folder: PathLike) -> Iterator[Path]:
+    """Yield a scratch folder, whose files move into `folder` only if the block finishes."""
+    target = writable_folder(folder)
+    try:
+        with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as scratch:
+            yield Path(scratch).resolve()
+            for path in Path(scratch).iterdir():
+                path.replace(target / path.name)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to the folder {target} ({error.strerror}). Make room there, or choose "
+            "another one."
+        ) from error
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
     target = Path(path).expanduser()
     if target.is_dir():
         raise InputError(f"{target} is a folder. Give the name of a file.")
-    scratch = writable_folder(target.parent) / f".partial-{uuid.uuid4().hex[:8]}-{target.name}"
-    try:
-        scratch.touch()
-        mode = scratch.stat().st_mode
-        yield scratch
-        scratch.chmod(mode)  # safetensors would leave a file that only its owner can read
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with staged(target.parent) as scratch, (scratch / target.name).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def checksum(path: Path) -> str:
@@ -66,41 +77,33 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def move_files(source: Path, target: Path) -> None:
-    for path in source.iterdir():
-        path.replace(target / path.name)
-
-
 def write_text(path: PathLike, text: str) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", newline="")
+    write_bytes(path, text.encode())
 
 
 def write_json(path: PathLike, value: Any, indent: int | None = 1) -> None:
     write_text(path, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def read_text(path: PathLike) -> str:
-    """Read UTF-8, UTF-16 or Windows-1252 text, with `\\n` for every kind of line end."""
+def open_text(path: PathLike) -> TextIO:
+    """A UTF-8, UTF-16 or Windows-1252 file, with `\\n` for every kind of line end."""
     file = Path(path).expanduser()
     try:
         if file.stat().st_size > MAX_BYTES:
             raise InputError(f"{file} is over the limit of {MAX_BYTES >> 20} MiB. Split it.")
-        raw = file.read_bytes()
+        raw = file.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:  # UTF-16 without a byte-order mark
-        encodings = ["utf-16-le" if raw[0] else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        with contextlib.suppress(UnicodeDecodeError):
-            text = raw.decode(encoding)
-            if "\0" not in text:
-                return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{file} is not a text file. Save it as UTF-8 text.")
+    # Prompts can look like noise, so the threshold is one at which none is rejected for that.
+    match = from_bytes(raw, cp_isolation=[*ENCODINGS], threshold=10, preemptive_behaviour=False)
+    if (best := match.best()) is None or "\0" in str(best):
+        raise InputError(f"{file} is not a text file. Save it as UTF-8 text.")
+    if best.encoding != "utf_8":
+        warn(
+            f"{file} is not UTF-8, and was read as {ENCODINGS[best.encoding]}. If its accents "
+            "come out wrong, save it again as UTF-8."
+        )
+    return io.TextIOWrapper(io.BytesIO(raw), best.encoding)
 
 
 def parse_json(text: str, where: object) -> Any:
@@ -123,7 +126,7 @@ def parse_json(text: str, where: object) -> Any:
 
 
 def read_json(path: PathLike) -> Any:
-    return parse_json(read_text(path), path)
+    return parse_json(open_text(path).read(), path)
 
 
 def check_version(record: Any, newest: int, where: object) -> None:

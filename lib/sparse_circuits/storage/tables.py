@@ -4,18 +4,19 @@ Cells of a text table stay text, so "None" is a name and "05" keeps its zero.
 """
 
 import csv
+import functools
 import io
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import pandas as pd
 
 from ..errors import InputError
-from .files import PathLike, parse_json, read_text, write_text
+from .files import PathLike, open_text, parse_json, write_text
 from .texts import json_lines
 
 MAX_ROWS = 200_000
@@ -25,6 +26,7 @@ Row = tuple[str, dict[str, Any]]  # where it stands, and its cells by normalised
 IsHeader = Callable[[Sequence[str]], bool]
 
 
+@functools.lru_cache(1024)
 def column_key(name: object) -> str:
     """`Wrong Answer`, `wrongAnswer` and `wrong-answer` are all `wrong_answer`."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name).strip("\ufeff"))
@@ -37,35 +39,27 @@ def is_blank(cell: Any) -> bool:
     return len(cell) == 0 if hasattr(cell, "__len__") else bool(pd.isna(cell))
 
 
-def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, dict[str, Any]] | None:
-    for number, line in enumerate(lines[:HEADER_SEARCH]):
-        for delimiter in ",;\t|":
-            padded = delimiter + " " in line  # typed as "a, b, c"
-            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded}
-            if is_header([column_key(cell) for cell in next(csv.reader([line], **dialect), [])]):
-                return number, dialect
-    return None
-
-
-def _delimited(text: str, where: object, is_header: IsHeader, wanted: str) -> Iterator[Any]:
-    lines = io.StringIO(text).readlines()
-    line = 1
+def _delimited(file: TextIO, where: object, is_header: IsHeader, wanted: str) -> Iterator[Any]:
+    top, line = list(itertools.islice(file, HEADER_SEARCH)), 1
     try:
-        found = _find_header(lines, is_header)
-        if found is None:
-            raise InputError(f"{where} starts {text[:80]!r}, and has no header with {wanted}")
-        skipped, dialect = found
-        reader = csv.reader(lines[skipped:], strict=True, **dialect)
+        for (skipped, text), delimiter in itertools.product(enumerate(top), ",;\t|"):  # noqa: B007
+            dialect: Any = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in text}
+            if is_header([column_key(cell) for cell in next(csv.reader([text], **dialect), [])]):
+                break
+        else:
+            start = "".join(top)[:80]
+            raise InputError(f"{where} starts {start!r}, and has no header with {wanted}")
+        reader = csv.reader(itertools.chain(top[skipped:], file), strict=True, **dialect)
         header = next(reader)
         line = skipped + reader.line_num + 1
         for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
+            if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
                 raise InputError(
                     f"{where}, line {line}, has {len(cells)} cells and its header {len(header)}. "
-                    f"Put double quotes around text that contains {dialect['delimiter']!r}."
+                    f"Put double quotes around text that contains {delimiter!r}."
                 )
             if cells != header:  # files joined end to end repeat it
-                yield f"line {line}", tuple(zip(header, cells, strict=False))
+                yield f"line {line}", zip(header, cells, strict=False)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -85,14 +79,15 @@ def _records(value: Any, where: object) -> Iterator[tuple[str, Any]]:
 
 
 def _file(path: Path, is_header: IsHeader, wanted: str) -> Iterator[tuple[str, Any]]:
-    text, suffix = read_text(path), path.suffix.lower()
-    if suffix in (".jsonl", ".ndjson"):
+    file, suffix = open_text(path), path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return _delimited(file, path, is_header, wanted)
+    text = file.read()
+    if suffix in (".jsonl", ".ndjson") or re.match(r"\s*\{[^\n]*\}[ \t]*\n\s*\{", text):
         return json_lines(text, path)
-    if suffix == ".json" or (suffix not in (".csv", ".tsv") and text.lstrip()[:1] in ("[", "{")):
-        if re.match(r"\s*\{[^\n]*\}[ \t]*\n\s*\{", text):
-            return json_lines(text, path)
+    if suffix == ".json" or text.lstrip().startswith(("[", "{")):
         return _records(parse_json(text, path), path)
-    return _delimited(text, path, is_header, wanted)
+    return _delimited(io.StringIO(text), path, is_header, wanted)
 
 
 def read_table(source: Any, where: object, is_header: IsHeader, wanted: str) -> list[Row]:
@@ -100,7 +95,7 @@ def read_table(source: Any, where: object, is_header: IsHeader, wanted: str) -> 
     if isinstance(source, str | os.PathLike):
         records = _file(Path(source), is_header, wanted)
     elif isinstance(source, pd.DataFrame):
-        cells = (tuple(zip(source.columns, row, strict=True)) for row in source.to_numpy(object))
+        cells = (zip(source.columns, row, strict=True) for row in source.to_numpy(object))
         records = _records(cells, where)
     else:
         records = _records(source, where)
@@ -110,11 +105,10 @@ def read_table(source: Any, where: object, is_header: IsHeader, wanted: str) -> 
         raise InputError(f"{where} is over the limit of {MAX_ROWS:,} rows. Give a part of it.")
     rows = []
     for place, record in found:
-        items = tuple(record.items()) if isinstance(record, Mapping) else record
-        if not isinstance(items, tuple) or not all(isinstance(item, tuple) for item in items):
+        if not isinstance(record, Mapping | zip):
             raise InputError(f"{where}, {place}, is {record!r:.60}. Give an object with {wanted}")
         row: dict[str, Any] = {}
-        for name, cell in items:
+        for name, cell in record.items() if isinstance(record, Mapping) else record:
             if (key := column_key(name)) and not is_blank(cell):
                 if key in row:
                     raise InputError(f"{where} has two columns named {key!r}. Rename one.")

@@ -8,8 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from ..errors import InputError, check_count
-from .files import DATA, PathLike, parse_json, read_text
+from ..progress import say
+from .files import DATA, PathLike, open_text, parse_json
 
 EVALUATION = DATA / "evaluation.jsonl"
 
@@ -31,14 +34,18 @@ def json_lines(text: str, where: object) -> Iterator[tuple[str, Any]]:
 
 
 def _passages(path: Path) -> Iterable[Any]:
-    text = read_text(path)
+    text = open_text(path).read()
     if path.suffix.lower() in (".jsonl", ".ndjson"):
         return (value for _, value in json_lines(text, path))
     if path.suffix.lower() in (".json", ".csv", ".tsv"):
         raise InputError(f"{path} would be read as prose. Give a .txt or a .jsonl file.")
     text = re.sub(r"(?<![ \t])[ \t]+\n", "\n", text.strip())
     paragraphs = re.split(r"\n{2,}", text)
-    return (passage.strip() for passage in (paragraphs if paragraphs[1:] else text.split("\n")))
+    passages = paragraphs if paragraphs[1:] else text.split("\n")
+    how = "between blank lines" if paragraphs[1:] else "one on each line"
+    lines = len(text.splitlines())
+    say(f"Read {len(passages):,} passages from the {lines:,} lines of {path}: {how}.")
+    return (passage.strip() for passage in passages)
 
 
 def read_texts(source: Iterable[Any] | PathLike | None) -> Iterator[str]:
@@ -55,6 +62,10 @@ def read_texts(source: Iterable[Any] | PathLike | None) -> Iterator[str]:
                 "or a list of strings."
             )
         source = _passages(Path(source))
+    elif isinstance(source, pd.DataFrame | Mapping):
+        if "text" not in source:
+            raise InputError("A table of texts needs a column named text. Or give that column.")
+        source = [source["text"]] if isinstance(source["text"], str) else source["text"]
     for number, item in enumerate(source, 1):
         text = item.get("text") if isinstance(item, Mapping) else item
         if not isinstance(text, str):

@@ -3,37 +3,27 @@
 import itertools
 import os
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import InputError, check_choice, check_count, warn
-from ..models.model import Model
+from ..models.model import Model, check_model
 from ..storage.files import DATA, read_json
-from ..storage.tables import Row, column_key, read_table
-from .rows import BadRow, RowReader, as_list, has_stray_space, whole_number
-from .task import METRICS, CustomMetric, Pair, Task
-from .templates import draw_rows
+from ..storage.tables import MAX_ROWS, Row
+from .cells import BadRow
+from .columns import WANTED, check_ids, column_hint, read_rows, warn_of_unlikely_ids
+from .metrics import METRICS, MetricFunction, metric_of
+from .pair import Pair
+from .rows import RowReader, has_stray_space
+from .task import Task
+from .templates import corruptions, draw_rows
+
+Item = TypeVar("Item")
 
 BUILT_IN = sorted(path.stem for path in (DATA / "tasks").glob("*.json"))
 DEFAULT_PAIRS = 20
-
-# Our name for each column, then the names that other tools give it.
-COLUMNS = {
-    "clean": ("clean",),
-    "corrupt": ("corrupt", "corrupted"),
-    "answers": ("answers", "answer"),
-    "wrong_answers": ("wrong_answers", "wrong_answer"),
-    "answer_ids": ("answer_ids", "correct_idx"),
-    "wrong_answer_ids": ("wrong_answer_ids", "incorrect_idx"),
-    "label": ("label",),
-}
-OURS = {alias: name for name, aliases in COLUMNS.items() for alias in aliases}
-WANTED = (
-    "the columns clean and corrupt, and answer and wrong_answer (or correct_idx and "
-    "incorrect_idx, or a label year). Map other names with columns={'clean': 'your name'}."
-)
 
 
 def load_task(
@@ -42,8 +32,10 @@ def load_task(
     n: int | None = None,
     seed: int = 0,
     *,
-    metric: str | CustomMetric | None = None,
+    metric: str | MetricFunction | None = None,
     columns: Mapping[str, str] | None = None,
+    answer_tokens: str = "one",
+    corruption: str | None = None,
     bos: bool = True,
     skip_invalid: bool = False,
 ) -> Task:
@@ -51,45 +43,76 @@ def load_task(
 
     A built-in task draws `n` pairs (20 by default). Any other source gives all its rows in order,
     or a seeded sample of at most `n`. `columns` maps our column names to the source's.
+    `answer_tokens="first"` takes answers of several tokens, and compares the first that differ.
+    `corruption` names another of a built-in task's ways to make its corrupt prompts.
     `skip_invalid` leaves out the rows that would be refused, and warns with their count.
     """
-    if not isinstance(model, Model):
-        raise InputError("load_task takes the task first, then a model from load_model.")
+    check_model(model, "load_task")
     check_count("seed", seed, least=0)
-    if n is not None:
-        check_count("n", n)
+    check_count("n", 1 if n is None else n)
+    check_choice("answer_tokens", answer_tokens, ["one", "first"])
     if metric is not None and not callable(metric):
         check_choice("metric", metric, [*METRICS, "greater-than"])
+    is_by_year = metric == "greater-than"
+    needs_answers = metric is None or is_by_year or metric_of(metric).needs_answers
+    reader = RowReader(model, bos, needs_answers, answer_tokens == "one")
 
     if isinstance(task, str) and task in BUILT_IN:
         spec = read_json(DATA / "tasks" / f"{task}.json")
         name, title, default = task, spec["title"], spec["metric"]
-        drawn = itertools.islice(draw_rows(task, spec, model, int(seed)), n or DEFAULT_PAIRS)
-        rows = [(f"row {number}", row) for number, row in enumerate(drawn, 1)]
-        where = name
+        if corruption:
+            check_choice(f"corruption of {task}", corruption, corruptions(spec))
+            title = f"{title}, {corruption}"
+        if (n or 0) > MAX_ROWS:
+            raise InputError(f"n={n:,} is over the limit of {MAX_ROWS:,} rows. Ask for fewer.")
+        drawn = draw_rows(task, spec, model, int(seed), corruption)
+        pairs = list(map(reader, itertools.islice(drawn, n or DEFAULT_PAIRS)))
     else:
         is_path = isinstance(task, str | os.PathLike)
         if isinstance(task, str) and not Path(task).suffix and not Path(task).exists():
             check_choice("task (or file)", task, BUILT_IN)
+        if corruption:
+            raise InputError("corruption= goes with a built-in task. For a file, use columns=.")
         name = title = Path(task).stem if is_path else "custom"
         where = str(task) if is_path else "The task"
-        rows = _read_rows(task, where, columns or {})
-        _check_ids(rows, where, model)
-        answered = any({"answers", "answer_ids"} & row.keys() for _, row in rows)
-        default = "logit-diff" if answered else "greater-than"
-        if answered and not callable(metric):  # then a label is just another column
-            rows = [(place, {k: v for k, v in row.items() if k != "label"}) for place, row in rows]
-        elif not callable(metric) and not any("label" in row for _, row in rows):
-            raise InputError(f"{where} has no answers. It needs {WANTED}")
-
-    reader = RowReader(model, bos, need_answers=not callable(metric))
-    pairs = _tokenise(rows, where, reader, skip_invalid)
-    if n is not None and n < len(pairs):
-        shuffled = random.Random(int(seed)).sample(range(len(pairs)), len(pairs))
-        pairs = [pairs[index] for index in sorted(shuffled[:n])]
+        rows = read_rows(task, where, columns or {})
+        given = {key for _, row in rows for key in row}
+        default = "logit-diff" if {"answers", "answer_ids"} & given else "greater-than"
+        rows = _with_answers(rows, given, where, is_by_year) if needs_answers else rows
+        check_ids(rows, where, model)
+        # Which rows a seed chooses depends on how many are valid, so skipping needs them all.
+        pairs = _tokenise(
+            rows if skip_invalid else _sample(rows, n, seed), where, reader, skip_invalid
+        )
+        pairs = _sample(pairs, n, seed)
+        if "answer_ids" in rows[0][1] and "answers" not in given:
+            warn_of_unlikely_ids(pairs, where, model)
     metric = metric or default
     metric = "prob-diff" if metric == "greater-than" else metric  # over the years as answers
     return Task(name, title, tuple(pairs), metric, bos, model.vocabulary_digest)
+
+
+def _sample(items: list[Item], n: int | None, seed: int) -> list[Item]:
+    shuffled = random.Random(int(seed)).sample(range(len(items)), len(items))
+    return [items[index] for index in sorted(shuffled[:n])]
+
+
+def _with_answers(rows: list[Row], given: set[str], where: str, is_by_year: bool) -> list[Row]:
+    """`rows`, with a label exactly where that is what gives the answers."""
+    answer = min({"answers", "answer_ids"} & given, default=None)
+    if answer is None and "label" not in given:
+        raise InputError(f"{where} has no answers. It needs {WANTED}{column_hint(rows[0][1])}")
+    if answer and not {"wrong_answers", "wrong_answer_ids"} & given:
+        if not is_by_year:
+            raise InputError(
+                f"{where} has no wrong answers. Add a column wrong_answer or, if its answers are "
+                "start years, give metric='greater-than'."
+            )
+        rows = [(place, row | {"label": row.get(answer)}) for place, row in rows]
+        unused = {"answers", "answer_ids"}
+    else:
+        unused = {"label"} if answer else set()
+    return [(place, {k: v for k, v in row.items() if k not in unused}) for place, row in rows]
 
 
 def swap_subject(ioi: Task, model: Model) -> Task:
@@ -99,51 +122,6 @@ def swap_subject(ioi: Task, model: Model) -> Task:
         (answer,), (subject,) = row["answers"], row["wrong_answers"]
         rows.append(row | {"corrupt": answer.join(row["clean"].rsplit(subject, 1))})
     return replace(load_task(rows, model), name="ioi-swapped", title="IOI, subject swapped")
-
-
-def _read_rows(source: Any, where: str, columns: Mapping[str, str]) -> list[Row]:
-    """The source's rows, under our column names."""
-    for ours in columns:
-        check_choice("key of columns=", ours, OURS)
-    mapped = {column_key(theirs): OURS[ours] for ours, theirs in columns.items()}
-    taken = {
-        name.replace("_ids", "s") for name in mapped.values()
-    }  # words and ids replace each other
-    unused = {alias for alias, name in OURS.items() if name.replace("_ids", "s") in taken}
-    names = OURS | {alias: f"unused_{alias}" for alias in unused} | mapped
-
-    def is_header(keys: Iterable[str]) -> bool:
-        return {"clean", "corrupt"} <= {names.get(key) for key in keys}
-
-    table = read_table(source, where, is_header, WANTED)
-    keys = dict.fromkeys(key for _, row in table for key in row)
-    if missing := mapped.keys() - keys:
-        raise InputError(f"{where} has no column {min(missing)!r}. It has: {', '.join(keys)}.")
-    if not is_header(keys):
-        raise InputError(f"{where} has the columns {', '.join(keys)}. It needs {WANTED}")
-    rows = []
-    for place, row in table:
-        renamed = {names.get(key, key): cell for key, cell in row.items()}
-        if len(renamed) < len(row):
-            raise InputError(
-                f"{where}, {place}, has two columns for one thing, among {', '.join(row)}. "
-                "Choose one with columns=."
-            )
-        rows.append((place, renamed))
-    return rows
-
-
-def _check_ids(rows: list[Row], where: str, model: Model) -> None:
-    """One foreign id condemns every row: the others would fit the vocabulary only by accident."""
-    vocab = model.vocab
-    for place, row in rows:
-        for cell in as_list(row.get("answer_ids", [])) + as_list(row.get("wrong_answer_ids", [])):
-            if not 0 <= (whole_number(cell) or 0) < vocab:
-                raise InputError(
-                    f"{where}, {place}: the token id {cell} is outside the vocabulary of "
-                    f"{model.name} ({vocab:,} tokens), so the file was made for another tokenizer. "
-                    "Use that model, or give the answers as words."
-                )
 
 
 def _tokenise(rows: list[Row], where: str, reader: RowReader, skip_invalid: bool) -> list[Pair]:
@@ -158,7 +136,8 @@ def _tokenise(rows: list[Row], where: str, reader: RowReader, skip_invalid: bool
             spaced.append(place)
     count = f"{len(problems)} of {len(rows)} rows"
     if not pairs:
-        raise InputError(f"{problems[0]}\nNo row can be used. Correct the file for this tokenizer.")
+        way_out = column_hint(rows[0][1]) or " Correct the file for this tokenizer."
+        raise InputError(f"{problems[0]}\nNo row can be used.{way_out}")
     if problems and not skip_invalid:
         raise InputError(
             f"{problems[0]}\n{count} cannot be used. Correct them, or skip them with "

@@ -5,7 +5,9 @@ A specification (see `data/tasks/`) has:
   `noun1.0` is the first form of a pick that has several.
 - `templates`: text with `{slots}`.
 - `variants`: which draw fills each slot in the clean and in the corrupt prompt, and which draws
-  are the answers. A slot that a variant leaves out is filled by the draw of its own name.
+  are the answers. A slot that a variant leaves out is filled by the draw of its own name. A key
+  such as `corrupt, subject swapped` gives another way to corrupt the same prompt.
+- `joined`, if true: answers follow the prompt without a space.
 
 A pair is kept only if every drawn word is one token for the model at hand.
 """
@@ -46,32 +48,39 @@ def _fill(template: str, slots: dict[str, str], draws: _Draws, model: Model) -> 
     return text if tokens.issuperset(spans) else None
 
 
-def draw_rows(name: str, spec: dict[str, Any], model: Model, seed: int) -> Iterator[dict[str, Any]]:
+def corruptions(spec: dict[str, Any]) -> list[str]:
+    return [key.removeprefix("corrupt, ") for key in spec["variants"][0] if ", " in key]
+
+
+def draw_rows(
+    name: str, spec: dict[str, Any], model: Model, seed: int, corruption: str | None = None
+) -> Iterator[dict[str, Any]]:
     """Distinct rows without end, so that a short task is the start of a longer one."""
     rng, seen, failures = random.Random(seed), set(), 0
     while failures < PATIENCE:
         failures += 1
         template, variant = rng.choice(spec["templates"]), rng.choice(spec["variants"])
         draws = _Draws(spec["words"], rng)
+        if corruption:
+            variant = variant | {"corrupt": variant[f"corrupt, {corruption}"]}
         row: dict[str, Any] = {
             side: _fill(template, variant.get(side, {}), draws, model)
             for side in ("clean", "corrupt")
         }
         if "label" in variant:
             row["label"] = draws[variant["label"]]
-        for side in ("answers", "wrong_answers"):
-            if side in variant:
-                row[side] = [" " + draws[draw] for draw in variant[side]]
         if None in row.values() or row["clean"] in seen:
             continue
-        length = len(model.encode(row["clean"]))
-        answers = row.get("answers", []) + row.get("wrong_answers", [])
-        if length == len(model.encode(row["corrupt"])) and all(
-            len(model.encode(row["clean"] + answer)) == length + 1 for answer in answers
-        ):
+        clean, space = model.encode(row["clean"]), "" if spec.get("joined") else " "
+        fits = len(clean) == len(model.encode(row["corrupt"]))
+        for side in {"answers", "wrong_answers"} & variant.keys():
+            whole = [model.encode(row["clean"] + space + draws[draw]) for draw in variant[side]]
+            row[f"{side[:-1]}_ids"] = [ids[-1] for ids in whole]
+            fits &= all(ids[:-1] == clean for ids in whole)
+        if fits:
             failures = 0
             seen.add(row["clean"])
-            yield row
+            yield row | {"template": template}
     if seen:
         raise InputError(f"The task {name!r} has about {len(seen)} distinct pairs. Ask for fewer.")
     raise InputError(

@@ -3,9 +3,10 @@
 Text is gathered a pool at a time, with the dense model's final hidden states as its targets.
 """
 
+import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +17,14 @@ from .. import ranks
 from ..errors import InputError, check_choice
 from ..models.attention import Layout
 from ..models.model import Model
-from ..models.sampling import sample
+from ..models.sampling import FREE, sample
 from ..progress import bar
 from ..storage.files import DATA, read_json
 from ..storage.tensors import read_tensors, write_tensors
-from ..storage.texts import read_texts
 from ..tasks.templates import draw_rows
-from .precision import autocast, working_copy
+from .precision import working_copy
 from .recipe import Recipe
+from .text import opening_rows, text_rows
 
 POOL = "pool.safetensors"
 TOKENS_AT_ONCE = 2**14  # fixed, so that the sampled text does not depend on free memory
@@ -53,37 +54,15 @@ def rehearsal_skills() -> list[str]:
     return sorted(path.stem for path in (DATA / "rehearsal").glob("*.json"))
 
 
-def text_rows(model: Model, text: Any, context: int) -> Iterator[list[int]]:
-    """Passages joined by BOS tokens and cut into rows. Starts again when the text ends."""
-    seen: list[str] = []  # kept only for an iterator, which cannot be read twice
-    once = isinstance(text, Iterator)
-    passages: Iterable[str] = read_texts(text)
-    while True:
-        tokens: list[int] = []
-        rows = 0
-        for passage in passages:
-            if once and passages is not seen:
-                seen.append(passage)
-            tokens += model.encode(passage, bos=bool(tokens))
-            whole = len(tokens) - len(tokens) % (context - 1)
-            for start in range(0, whole, context - 1):
-                rows += 1
-                yield [model.bos, *tokens[start : start + context - 1]]
-            tokens = tokens[whole:]
-        if not rows:
-            raise InputError(f"The text has fewer than {context - 1} tokens. Give more of it.")
-        passages = seen if once else read_texts(text)
-
-
 class Batches:
     def __init__(self, model: Model, recipe: Recipe, text: Any, folder: Path, stage: int) -> None:
         self.model, self.recipe, self.file = model, recipe, folder / POOL
-        self.network, self.stage = working_copy(model.network), stage
+        self.network, self.stage = working_copy(model), stage
         self.seed = (recipe.seed, stage)  # a later stage never repeats an earlier one's samples
         for skill in recipe.rehearse:
             check_choice("skill to rehearse", skill, rehearsal_skills())
         self.skills = {s: read_json(DATA / "rehearsal" / f"{s}.json") for s in recipe.rehearse}
-        self.rows = None if text is None else text_rows(model, text, recipe.context)
+        self.rows = None if text is None else text_rows(model, text, recipe)
         self.text_pools, self.text = 0, torch.empty(0)
         self.text_digest = None
         if self.rows is not None:
@@ -109,30 +88,35 @@ class Batches:
     def _gather(self, index: int) -> dict[str, Tensor]:
         model, recipe, network = self.model, self.recipe, self.network
         count = self._pool_steps(index) * recipe.text_rows
-        given = torch.full((count, 1), model.bos) if self.rows is None else self._read(index)
+        if self.rows is None:
+            given = opening_rows(model, recipe, count, seed_for(self.seed, "openings", index))
+        else:
+            given = self._read(index).clamp(min=0)  # the teacher may read anything as padding
+        known = 1 if self.rows is None else recipe.context
         parts = list(enumerate(given.split(max(1, TOKENS_AT_ONCE // recipe.context))))
 
         def work(mine: Sequence[tuple[int, Tensor]]) -> list[tuple[Tensor, Tensor]]:
             done = []
             for number, start in bar(mine, "Gathering text", leave=False):
                 rng, start = rng_for(self.seed, "text", index, number), start.to(model.device)
-                with autocast(network):
-                    ids, states = sample(network, start, recipe.context, recipe.temperature, rng)
+                ids, states = sample(network, start, recipe.context, recipe.temperature, rng, known)
                 done.append((ids.cpu(), states.half().cpu()))
             return done
 
         ids, states = zip(*ranks.shared_map(work, parts), strict=True)
-        return {"ids": torch.cat(ids), "states": torch.cat(states)}
+        return {"ids": self.text if self.rows else torch.cat(ids), "states": torch.cat(states)}
 
     def _load(self, index: int) -> None:
-        self.pool, header = read_tensors(self.file) if self.file.exists() else ({}, {})
+        header: dict[str, Any] = {}
+        with contextlib.suppress(InputError):  # missing or damaged: gathered again
+            self.pool, header = read_tensors(self.file)
         ranks.barrier()
         if header.get("index") != index:
             self.pool = self._gather(index)
             if ranks.is_first():
                 write_tensors(self.file, self.pool, index=index)
         vocab = len(self.model.network.unembedding)
-        counts = self.pool["ids"].flatten().bincount(minlength=vocab)
+        counts = self.pool["ids"].clamp(min=0).flatten().bincount(minlength=vocab)
         self.index, self.common = index, counts.argsort(descending=True, stable=True)[:COMMON]
 
     def _rehearsal(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -169,17 +153,17 @@ class Batches:
         lap, turn = divmod(within, self._pool_steps(index))
         order = torch.randperm(len(self.pool["ids"]), generator=rng_for(self.seed, index, lap))
         chosen = order.view(-1, recipe.text_rows)[turn]
-        ids = self.pool["ids"][chosen]
+        is_text = self.pool["ids"][chosen] != FREE
+        ids = torch.where(is_text, self.pool["ids"][chosen], self.model.bos)
         teacher = self.pool["states"][chosen].to(device, network.tokens.weight.dtype)
-        positions, weights = torch.arange(recipe.context).expand_as(ids), torch.ones(ids.shape)
+        positions, weights = torch.arange(recipe.context) * is_text, is_text.float()
 
         covered = torch.zeros(len(network.unembedding), dtype=torch.bool)
         covered[self.common] = True
         if recipe.rehearse:
             extra = self._rehearsal(step)
-            with autocast(network):
-                states = network.hidden(extra[0].to(device), Layout.packed(extra[1].to(device)))
-                ends = network.unembed(states[(extra[2] > 0) & (extra[1].roll(-1, 1) == 0)])
+            states = network.hidden(extra[0].to(device), Layout.packed(extra[1].to(device)))
+            ends = network.unembed(states[(extra[2] > 0) & (extra[1].roll(-1, 1) == 0)])
             covered[ends.topk(min(LIKELY, len(covered))).indices.cpu()] = True
             ids, positions, weights = map(
                 torch.cat, zip((ids, positions, weights), extra, strict=True)

@@ -1,20 +1,29 @@
-"""A run's state, in one atomically written file.
+"""A run's folder: whose it is, and its state in one atomically written file.
 
 No random state is stored, because every random draw is seeded by the recipe and the step.
 """
 
+import contextlib
+import shutil
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
+import filelock
 import pandas as pd
 import torch
 
+from .. import ranks
+from ..errors import InputError
 from ..models.adapters import Adapter
-from ..storage.files import write_text
+from ..storage.files import check_version, read_json, write_json, write_text
 from ..storage.tensors import read_tensors, write_tensors
 from .objective import Controller
+from .recipe import Recipe
 
-CHECKPOINT, LOG = "checkpoint.safetensors", "log.csv"
+CHECKPOINT, LOG, RUN = "checkpoint.safetensors", "log.csv", "run.json"
+RUN_VERSION = 1
 
 
 @dataclass
@@ -37,7 +46,8 @@ class State:
         write_text(folder / LOG, log.to_csv(index=False, float_format="%.5g"))
 
     def restore(self, folder: Path) -> None:
-        tensors, header = read_tensors(folder / CHECKPOINT)
+        way_out = "Restore it, or delete it to train this stage from its start."
+        tensors, header = read_tensors(folder / CHECKPOINT, way_out)
         names = {parameter: name for name, parameter in self.adapter.named_parameters()}
         self.adapter.load_state_dict({n: tensors[f"adapter/{n}"] for n in names.values()})
         in_order = (names[p] for group in self.optimiser.param_groups for p in group["params"])
@@ -47,3 +57,36 @@ class State:
         }
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
         self.controller, self.log = Controller(**header["controller"]), header["log"]
+
+
+@contextlib.contextmanager
+def claim(folder: Path, identity: dict[str, Any]) -> Iterator[None]:
+    """Hold the folder for this run, unless it belongs to another."""
+    if (folder / RUN).exists():
+        check_version(found := read_json(folder / RUN), RUN_VERSION, folder / RUN)
+        # An older run has the defaults of newer settings, and did not record its dtype.
+        found = asdict(Recipe()) | {"dtype": identity["dtype"]} | found
+        changes = [
+            f"{name} was {found.get(name)!r} and is now {value!r}"
+            for name, value in identity.items()
+            if found.get(name) != value
+        ]
+        if changes:
+            raise InputError(
+                f"{folder} holds a run with a different recipe: {'; '.join(changes)}. "
+                "Repeat the earlier command to resume it, or choose another folder."
+            )
+    elif any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise InputError(f"{folder} holds other files. Choose a new or empty folder.")
+    ranks.barrier()
+    with contextlib.ExitStack() as held:
+        if ranks.is_first():
+            try:
+                held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"Another run is training in {folder}. Wait for it.") from None
+            for leftover in [*folder.rglob(".partial-*"), *folder.glob(".tmp*")]:
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+            write_json(folder / RUN, {"version": RUN_VERSION, **identity})
+        yield
+    ranks.barrier()

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,8 +15,7 @@ from ..models.adapters import Adapter
 from ..progress import bar
 from .batches import Batches
 from .checkpoints import State
-from .objective import Objective, Reading
-from .precision import autocast
+from .objective import Objective
 from .recipe import Recipe
 
 WARMUP = 20  # steps
@@ -36,31 +37,34 @@ def rate_factor(recipe: Recipe, step: int) -> float:
     return min(1.0, rising, falling)
 
 
+@dataclass(frozen=True)
+class Options:
+    """How a run is carried out. None of these changes what it learns."""
+
+    checkpoint_every: int = 25
+    validate_every: int = 0
+    recompute: bool = False
+    accumulate: int = 1
+
+
 def train(
     state: State,
     batches: Batches,
     folder: Path,
-    checkpoint_every: int,
-    recompute: bool,
+    options: Options,
+    validate: Callable[[], dict[str, float]],
 ) -> None:
     """Run the steps that `state` has not yet done."""
-    recipe, dense = batches.recipe, batches.network
-    objective: nn.Module = Objective(dense, state.adapter, recipe, recompute)
-    if ranks.world()[1] > 1:
-        objective = nn.parallel.DistributedDataParallel(objective)
+    recipe = batches.recipe
+    objective = Objective(batches.network, state.adapter, recipe, options.recompute)
     first = len(state.log)
     steps = range(first, recipe.steps)
     # Recent steps set the time left: a step that gathers a pool of text takes minutes.
     progress = bar(steps, "Training", initial=first, total=recipe.steps, smoothing=0.1)
     for step in progress:
         started, multiplier = time.perf_counter(), state.controller.multiplier
-        batch = batches[step]
-        with autocast(dense):
-            loss, measured = objective(batch, multiplier, step)
-        state.optimiser.zero_grad()
-        loss.backward()
+        reading = objective.backward(batches[step], multiplier, step, options.accumulate)
         norm = nn.utils.clip_grad_norm_(state.adapter.parameters(), 1.0)
-        reading = Reading(*measured.tolist())
         if not math.isfinite(sum(reading) + norm.item()):
             raise InputError(
                 f"The loss or its gradient stopped being finite at step {step + 1}. The last good "
@@ -82,5 +86,8 @@ def train(
             }
         )
         progress.set_postfix_str(f"density {reading.density:.2%}, fit {reading.fit:.2f}", False)
-        if ranks.is_first() and ((step + 1) % checkpoint_every == 0 or step + 1 == recipe.steps):
+        if options.validate_every and (step + 1) % options.validate_every == 0:
+            state.log[-1] |= validate()
+        is_due = (step + 1) % options.checkpoint_every == 0 or step + 1 == recipe.steps
+        if is_due and ranks.is_first():
             state.save(folder)

@@ -7,23 +7,22 @@ The second is the paper's Lagrangian divided by its multiplier. Gates are hard i
 pass and take the gradient of sigmoid(g); the paper's gate adds logistic noise to g first.
 """
 
-import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
 from .. import ranks
 from ..models.adapters import Adapter
-from ..models.attention import Layout, attend, is_open
-from ..models.network import Block, Network, Rotation
+from ..models.attention import Layout
+from ..models.network import Network
 from .batches import Batch, seed_for
 from .recipe import Recipe
 
+EMPHASIS_FLOOR = 0.05  # nats added to each token's loss, so that easy tokens keep some weight
 FIRST_MULTIPLIER = {"budget": 0.05, "paper": 3.0}  # their penalties differ in scale
 
 
@@ -35,73 +34,87 @@ class Reading(NamedTuple):
     loss_gap: float
 
 
-class Objective(nn.Module):
-    """This process's part of a batch's loss. The parts' mean is the loss of the whole batch."""
+class TrainingGates:
+    """Hooks that give hard gates a gradient, and count each row's open attention edges."""
 
-    def __init__(self, dense: Network, adapter: Adapter, recipe: Recipe, recompute: bool) -> None:
-        super().__init__()
-        self.adapter, self.recipe, self.recompute = adapter, recipe, recompute
-        self.network, self.heads = adapter.attached(dense), math.prod(dense.shape)
-        rank, self.processes = ranks.world()
-        self.mine = slice(rank, None, self.processes)
+    def __init__(self, recipe: Recipe, rows: Tensor, is_real: Tensor, step: int) -> None:
+        self.recipe, self.rows, self.is_real, self.step = recipe, rows, is_real, step
+        self.expected: dict[int, Tensor] = {}  # by layer, as is the next
+        self.opened: dict[int, Tensor] = {}  # [row]
 
-    def _open(self, gate_logits: Tensor, noise_seed: int) -> Tensor:
+    def read(self, layer: int, logits: Tensor) -> Tensor:
+        self.soft = logits.sigmoid()
+        self.expected[layer] = (self.soft.sum((1, 3)) * self.is_real).sum()
+        self.opened[layer] = ((logits > 0).sum((1, 3)) * self.is_real).sum(1)
         if self.recipe.gate == "paper":  # drawn for the whole batch, however it is dealt out
-            rng = torch.Generator(gate_logits.device).manual_seed(noise_seed)
-            shape = (self.recipe.batch, *gate_logits.shape[1:])
-            uniform = torch.rand(shape, generator=rng, device=gate_logits.device)
-            gate_logits = gate_logits + uniform[self.mine].logit(eps=1e-7)
-        soft = gate_logits.sigmoid()
-        return soft + (is_open(gate_logits).to(soft.dtype) - soft).detach()
+            seed = seed_for(self.recipe.seed, "noise", self.step, layer)
+            rng = torch.Generator(logits.device).manual_seed(seed)
+            shape = (self.recipe.batch, *logits.shape[1:])
+            uniform = torch.rand(shape, generator=rng, device=logits.device)
+            logits = logits + uniform[self.rows].logit(eps=1e-7)
+            self.soft = logits.sigmoid()
+        return logits
 
-    def _layer(
-        self, block: Block, resid: Tensor, layout: Layout, rotation: Rotation, noise_seed: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The layer's output, its expected open attention edges, and each row's open ones."""
-        opener = functools.partial(self._open, noise_seed=noise_seed)
-        z, _, logits = attend(block.project(resid, rotation), layout, block.gate, opener=opener)
-        assert logits is not None
-        return block.finish(resid, z), logits.sigmoid().sum(), is_open(logits).sum((1, 2, 3))
+    def straight_through(self, layer: int, hard: Tensor) -> Tensor:
+        return self.soft + (hard.to(self.soft.dtype) - self.soft).detach()
 
-    def forward(self, batch: Batch, multiplier: float, step: int) -> tuple[Tensor, Tensor]:
-        """The loss to differentiate, and the whole batch's `Reading` as a tensor."""
+
+class Objective:
+    def __init__(self, dense: Network, adapter: Adapter, recipe: Recipe, recompute: bool) -> None:
+        self.adapter, self.recipe, self.heads = adapter, recipe, math.prod(dense.shape)
+        self.network = replace(adapter.attached(dense), recompute=recompute)
+
+    def terms(self, batch: Batch, rows: Tensor, step: int) -> Tensor:
+        """What `rows` add to the batch's fit, density, loss gap and expected open edges."""
         network, recipe = self.network, self.recipe
-        ids, positions, weights, teacher = (part[self.mine] for part in batch[:4])
-        layout = Layout.packed(positions)
-        resid, rotation = network.embed(ids, positions), network.rotation(positions)
-        run = self._layer
-        if self.recompute:
-            run = functools.partial(checkpoint, run, use_reentrant=False)
-        expected, opened = torch.zeros(2, device=ids.device)
-        for layer, block in enumerate(network.blocks):
-            noise_seed = seed_for(recipe.seed, "noise", step, layer)
-            resid, soft, hard = run(block, resid, layout, rotation, noise_seed)
-            expected, opened = expected + soft, opened + hard
-
-        with torch.autocast(ids.device.type, enabled=False):
-            ours, theirs = (
-                (network.unembed(states, batch.columns) + batch.offsets).log_softmax(-1)
-                for states in (network.final_norm(resid), teacher)
-            )  # [row, pos, column]
+        ids, positions, weights, teacher = (part[rows] for part in batch[:4])
+        is_text = rows < recipe.text_rows
+        gates = TrainingGates(recipe, rows, (weights > 0) | ~is_text[:, None], step)
+        student = network.hidden(
+            ids, Layout.packed(positions), gate_logits=gates.read, open=gates.straight_through
+        )
+        ours, theirs = (
+            (network.unembed(states, batch.columns) + batch.offsets).log_softmax(-1)
+            for states in (student, teacher)
+        )  # [row, pos, column]
         following = torch.searchsorted(batch.columns, ids.roll(-1, 1))[..., None]
         has_next = positions.roll(-1, 1) > 0
         entropy, dense_entropy = (-x.gather(-1, following)[..., 0] for x in (ours, theirs))
         if recipe.gate == "paper":
-            # A rehearsed sentence's end has no next token, so the dense output stands in for it.
+            # The end of a row or sentence has no next token, so the dense output stands in for it.
             errors = torch.where(has_next, entropy, -(theirs.exp() * ours).sum(-1))
         else:
             errors = F.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1)
-        fit = (errors * weights).sum() / batch.weights.sum()
+        stress = (errors.detach() + EMPHASIS_FLOOR) ** recipe.emphasis
+        fit = (errors * weights * stress / stress.mean(1, keepdim=True)).sum() / batch.weights.sum()
 
-        is_text = (torch.arange(recipe.batch, device=ids.device) < recipe.text_rows)[self.mine]
-        pairs = self.heads * recipe.context * (recipe.context + 1) / 2
-        density = (opened * is_text).sum() / (recipe.text_rows * pairs)
-        gap = ((entropy - dense_entropy) * has_next * is_text[:, None]).sum()
-        gap = gap / (recipe.text_rows * (recipe.context - 1))
-        totals = ranks.total(torch.stack([fit, density, gap, expected]))
-        # Dividing by the detached total gives the gradient of log(total).
-        scale = recipe.batch * pairs if recipe.gate == "paper" else totals[3].clamp(min=1e-6)
-        return (fit + multiplier * expected / scale) * self.processes, totals[:3]
+        lengths = batch.weights[: recipe.text_rows].sum(1)
+        pairs = self.heads * (lengths * (lengths + 1) / 2).sum()
+        density = (sum(gates.opened.values()) * is_text).sum() / pairs
+        gap = ((entropy - dense_entropy) * has_next * is_text[:, None]).sum() / (lengths - 1).sum()
+        return torch.stack([fit, density, gap, torch.stack([*gates.expected.values()]).sum()])
+
+    def backward(self, batch: Batch, multiplier: float, step: int, parts: int = 1) -> Reading:
+        """Give the adapter the whole batch's gradient. Each process runs its rows in `parts`."""
+        recipe, (process, processes) = self.recipe, ranks.world()
+        mine = torch.arange(process, recipe.batch, processes, device=batch.ids.device).chunk(parts)
+        totals = None
+        if parts > 1:  # the penalty's slope depends on the whole batch, so that is counted first
+            with torch.no_grad():
+                totals = ranks.total(torch.stack([self.terms(batch, r, step) for r in mine]).sum(0))
+        pairs = recipe.batch * self.heads * recipe.context * (recipe.context + 1) / 2
+        self.adapter.zero_grad()
+        for rows in mine:
+            terms = self.terms(batch, rows, step)
+            totals = ranks.total(terms) if totals is None else totals
+            # Dividing by the detached total gives the gradient of log(total).
+            scale = pairs if recipe.gate == "paper" else totals[3].clamp(min=1e-6)
+            (terms[0] + multiplier * terms[3] / scale).backward()
+        for parameter in self.adapter.parameters() if processes > 1 else ():
+            assert parameter.grad is not None
+            parameter.grad = ranks.total(parameter.grad)
+        assert totals is not None
+        return Reading(*totals[:3].tolist())
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
@@ -35,6 +36,9 @@ class Recipe:
     pool: Count = 256  # steps whose text is gathered at a time
     passes: Count = 2  # over each pool
     temperature: Positive = 0.9  # of text sampled from the dense model
+    openings: Share = 0.0  # of sampled rows, which start from data/openings.json
+    own_rows: bool = False  # each passage of the user's text stays in a row of its own
+    emphasis: Share = 0.0  # a token's loss is weighted by its own size, to this power
     rehearse: tuple[str, ...] = ()  # skills, from data/rehearsal
     rehearsal_share: Share = 0.2  # of each batch
     rehearsal_weight: Positive = 8.0  # of a rehearsed sentence's last token
@@ -57,6 +61,10 @@ class Recipe:
         return self.steps * self.batch * self.context
 
 
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def make_recipe(settings: dict[str, Any]) -> Recipe:
     """Check `settings`, and fill in the defaults of their gate."""
     for name in settings:
@@ -74,7 +82,9 @@ def make_recipe(settings: dict[str, Any]) -> Recipe:
         defaults |= {"passes": 1, "temperature": 1.0}
     if "rank" in settings and settings["rank"] is None:
         defaults["rate"] = 1e-4  # a full matrix moves much further per step than a LoRA
-    given = {k: v for k, v in settings.items() if v is not None or k not in defaults}
+    given = {k: _plain(v) for k, v in settings.items() if v is not None or k not in defaults}
+    if isinstance(given.get("rehearse"), str):
+        given["rehearse"] = [given["rehearse"]]
     try:
         recipe = Recipe(**(defaults | given))
     except ValidationError as error:

@@ -1,17 +1,17 @@
 """`sparsify`: one stage of post-training, in a folder that it can resume from."""
 
-import contextlib
 import json
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 import pandas as pd
+import torch
 
 from .. import ranks
+from ..analysis.entry import FORMULAS
 from ..analysis.quality import measure
 from ..analysis.scoring import score_task
 from ..errors import InputError, check_count
@@ -21,17 +21,17 @@ from ..models.loading import load_model
 from ..models.model import Model
 from ..models.sources import adapter_folder
 from ..progress import duration, say
-from ..storage.files import PathLike, check_version, read_json, writable_folder, write_json
+from ..storage.files import PathLike, staged, writable_folder, write_json
+from ..storage.texts import read_texts
 from ..tasks.loading import load_task
 from .batches import POOL, Batches
-from .checkpoints import CHECKPOINT, LOG, State
-from .loop import make_optimiser, train
+from .checkpoints import CHECKPOINT, LOG, State, claim
+from .loop import Options, make_optimiser, train
 from .objective import FIRST_MULTIPLIER, Controller
 from .recipe import Recipe, make_recipe
 
-RUN = "run.json"
-RUN_VERSION = 1
 VALIDATION_SEED = 1000
+Text = Iterable[str] | PathLike | None
 
 
 def sparsify(
@@ -39,53 +39,67 @@ def sparsify(
     out: PathLike,
     density: float | None = None,
     *,
-    init: PathLike | None = None,
-    text: Iterable[str] | PathLike | None = None,
     device: str | None = None,
     dtype: str | None = None,
-    checkpoint_every: int = 25,
-    recompute: bool = False,
     **settings: Any,
 ) -> Model:
     """Post-train a dense model to use few attention edges, and return the saved sparse model.
 
-    `settings` are the fields of `Recipe`. `init` is an adapter to continue from. `text` replaces
-    text sampled from the model. `recompute` saves memory by activation checkpointing. The same
-    call resumes a stopped run, and returns at once from a finished one.
+    `settings` are the fields of `Recipe` and of `Options`, and these: `init` is an adapter to
+    continue from, `text` replaces text sampled from the model, and `validation` replaces the text
+    that the model is measured on. The same call resumes a stopped run, and returns at once from
+    a finished one.
     """
-    check_count("checkpoint_every", checkpoint_every)
+    dense = model if isinstance(model, Model) else load_model(model, device=device, dtype=dtype)
+    folder = train_stage(dense, out, density=density, **settings)
+    if dense is model:
+        return load_model(folder, base=dense)
+    del dense  # so that the weights are never held twice
+    return load_model(folder, base=model, device=device, dtype=dtype)
+
+
+@torch.inference_mode(False)
+def train_stage(
+    dense: Model,
+    out: PathLike,
+    *,
+    init: PathLike | None = None,
+    text: Text = None,
+    validation: Text = None,
+    **settings: Any,
+) -> Path:
+    """`sparsify`, without loading the result."""
+    options = Options(**{k: settings.pop(k) for k in vars(Options()) if k in settings})
+    for name, least in (("checkpoint_every", 1), ("validate_every", 0), ("accumulate", 1)):
+        check_count(name, getattr(options, name), least)
     start = None if init is None else adapter_folder(init)
     if init is not None and start is None:
         raise InputError(f"{init} is not an adapter. Give init a finished sparsify folder.")
     earlier = adapters.read_card(start) if start else {}
-    inherited = {name: earlier[name] for name in ("gate", "gate_bias", "rank") if earlier}
-    recipe = make_recipe(inherited | settings | {"density": density})
-    for name, value in inherited.items():
-        if getattr(recipe, name) != value:
-            raise InputError(f"{init} has {name}={value!r}, which a later stage cannot change.")
-    if recipe.batch < ranks.world()[1]:
-        raise InputError("There are more processes than rows in a batch. Raise batch.")
-    folder = writable_folder(out)
-
-    dense = model if isinstance(model, Model) else load_model(model, device=device, dtype=dtype)
+    recipe = _recipe_after(earlier, settings)
     if dense.is_sparse:
         raise InputError(f"{dense.name} is already sparse. Give its dense model, and it as init.")
     dense.check_length(recipe.context)
+    folder, texts = writable_folder(out), list(read_texts(validation))
+
+    network, stages = dense.network, earlier.get("stages", [])
+    adapter = adapters.Adapter(network, recipe.gate, recipe.gate_bias, recipe.rank, recipe.seed)
     if start:
-        adapter = adapters.load_adapter(start, dense.network)
-    else:
-        adapter = adapters.Adapter(
-            dense.network, recipe.gate, recipe.gate_bias, recipe.rank, recipe.seed
-        )
-    stages = earlier.get("stages", [])
+        adapter.continue_from(adapters.load_adapter(start, network))
     batches = Batches(dense, recipe, text, folder, stage=len(stages))
     identity = {
-        "base": adapters.base_fingerprint(dense.network),
+        "base": adapters.base_fingerprint(network),
+        "dtype": str(network.unembedding.dtype).removeprefix("torch."),
         "init": earlier.get("sha256"),
         "text": batches.text_digest,
         **asdict(recipe),
     }
-    with _claim(folder, json.loads(json.dumps(identity))):
+
+    def validate() -> dict[str, float]:
+        found = _quality(_view(dense, adapter), texts)
+        return {f"validation_{name}": found[name] for name in ("loss", "density")}
+
+    with claim(folder, json.loads(json.dumps(identity))):
         if not (folder / adapters.CARD).exists():
             fresh = math.log(FIRST_MULTIPLIER[recipe.gate])
             controller = Controller(stages[-1]["log_multiplier"] if stages else fresh)
@@ -94,50 +108,29 @@ def sparsify(
             if (folder / CHECKPOINT).exists():
                 state.restore(folder)
             _announce(dense, batches, len(state.log))
-            train(state, batches, folder, checkpoint_every, recompute)
+            train(state, batches, folder, options, validate)
             if ranks.is_first():
                 _save(dense, state, batches, folder, stages)
             ranks.barrier()
-        sparse = load_model(folder, base=dense)
-        if "quality" not in sparse.card:
-            sparse.card["quality"] = sparse.card["stages"][-1]["quality"] = _quality(dense, sparse)
-            if ranks.is_first():
-                write_json(folder / adapters.CARD, sparse.card)
-                for name in (POOL, CHECKPOINT):
-                    (folder / name).unlink(missing_ok=True)
-    return sparse
+        if "quality" not in adapters.read_card(folder):
+            _complete_card(dense, folder, texts, is_users=validation is not None)
+    return folder
 
 
-@contextlib.contextmanager
-def _claim(folder: Path, identity: dict[str, Any]) -> Iterator[None]:
-    """Hold the folder for this run, unless it belongs to another."""
-    if (folder / RUN).exists():
-        found = read_json(folder / RUN)
-        check_version(found, RUN_VERSION, folder / RUN)
-        changes = [
-            f"{name} was {found.get(name)!r} and is now {value!r}"
-            for name, value in identity.items()
-            if found.get(name) != value
-        ]
-        if changes:
+def _recipe_after(earlier: dict[str, Any], settings: dict[str, Any]) -> Recipe:
+    """The recipe of a stage that continues from the card `earlier`, which may be empty."""
+    inherited = {name: earlier[name] for name in ("gate", "gate_bias", "rank") if earlier}
+    recipe = make_recipe(inherited | settings)
+    for name, before in inherited.items():
+        now = getattr(recipe, name)
+        if now != before and not (name == "rank" and now and before and now > before):
             raise InputError(
-                f"{folder} holds a run with a different recipe: {'; '.join(changes)}. "
-                "Repeat the earlier command to resume it, or choose another folder."
+                f"init has {name}={before!r}. A later stage can raise the rank, but cannot lower "
+                "it or change the gate."
             )
-    elif any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise InputError(f"{folder} holds other files. Choose a new or empty folder.")
-    ranks.barrier()
-    with contextlib.ExitStack() as held:
-        if ranks.is_first():
-            try:
-                held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-            except filelock.Timeout:
-                raise InputError(f"Another run is training in {folder}. Wait for it.") from None
-            for leftover in folder.glob(".partial-*"):
-                leftover.unlink()
-            write_json(folder / RUN, {"version": RUN_VERSION, **identity})
-        yield
-    ranks.barrier()
+    if recipe.batch < ranks.world()[1]:
+        raise InputError("There are more processes than rows in a batch. Raise batch.")
+    return recipe
 
 
 def training_flops(blocks: float, unembedding: float, recipe: Recipe, sampled: bool) -> float:
@@ -145,6 +138,11 @@ def training_flops(blocks: float, unembedding: float, recipe: Recipe, sampled: b
     learning = blocks * (3 if recipe.rank is None else 2.2)
     teaching = (blocks + sampled * unembedding) / recipe.passes
     return recipe.tokens * (learning + teaching + min(3 * unembedding, 0.15 * blocks))
+
+
+FORMULAS[sparsify] = lambda size, tokens, **settings: training_flops(
+    size.blocks, size.unembedding, make_recipe(settings), sampled=True
+)
 
 
 def _announce(dense: Model, batches: Batches, done: int) -> None:
@@ -163,17 +161,32 @@ def _announce(dense: Model, batches: Batches, done: int) -> None:
         say(f"Resuming after step {done:,}.")
 
 
-def _quality(dense: Model, sparse: Model) -> dict[str, Any]:
-    """For the card: the evaluation text, and rehearsed tasks on prompts that no figure uses."""
-    before, after = (measure(model, context=min(64, dense.context)) for model in (dense, sparse))
-    accuracy = {
+def _view(dense: Model, adapter: adapters.Adapter) -> Model:
+    """The sparse model, for measuring. It holds no second copy of the weights."""
+    network = adapter.attached(dense.network, trainable=False)
+    return replace(dense, name=f"Sparse {dense.name}", _network=network)
+
+
+def _quality(model: Model, texts: list[str]) -> dict[str, Any]:
+    return asdict(measure(model, texts, context=min(64, model.context)))
+
+
+def _complete_card(dense: Model, folder: Path, texts: list[str], is_users: bool) -> None:
+    """Measure the saved adapter: on text, and on rehearsed tasks' prompts that no figure uses."""
+    card = adapters.read_card(folder)
+    sparse = _view(dense, adapters.load_adapter(folder, dense.network))
+    quality = _quality(sparse, texts) | {"dense_loss": _quality(dense, texts)["loss"]}
+    quality["text"] = "the user's" if is_users else "the shipped evaluation text"
+    quality["accuracy"] = {
         name: score_task(sparse, load_task(name, sparse, n=64, seed=VALIDATION_SEED)).accuracy
-        for name in sparse.card["rehearsed"]
+        for name in card["rehearsed"]
     }
-    say(
-        f"Density {after.density:.2%}; loss {after.loss:.3f}, against {before.loss:.3f} when dense."
-    )
-    return asdict(after) | {"dense_loss": before.loss, "accuracy": accuracy}
+    say("Density {density:.2%}; loss {loss:.3f}, against {dense_loss:.3f} dense.".format(**quality))
+    card["quality"] = card["stages"][-1]["quality"] = quality
+    if ranks.is_first():
+        write_json(folder / adapters.CARD, card)
+        for name in (POOL, CHECKPOINT):
+            (folder / name).unlink(missing_ok=True)
 
 
 def _save(
@@ -181,8 +194,9 @@ def _save(
 ) -> None:
     recipe = batches.recipe
     if dense.source is None:  # a model that came from memory has no other home
-        dense._hf.save_pretrained(folder / "base")
-        dense.tokenizer.save_pretrained(folder / "base")
+        with staged(folder / "base") as scratch:
+            dense._hf.save_pretrained(scratch)
+            dense.tokenizer.save_pretrained(scratch)
     stage = {
         "recipe": asdict(recipe),
         "text": batches.text_digest or "sampled from the dense model",

@@ -5,11 +5,11 @@ from typing import Any
 
 from .. import ranks
 from ..errors import InputError, check_choice
-from ..models.adapters import CARD
+from ..models.adapters import CARD, read_card
 from ..models.model import Model
 from ..storage.files import DATA, PathLike, check_version, read_json, write_json
 from .recipe import make_recipe
-from .sparsify import sparsify
+from .sparsify import train_stage
 
 VERSION = 1
 
@@ -42,8 +42,7 @@ def train_stages(
     """Train into `out/stage-1`, `out/stage-2` and so on. Returns the last stage's folder."""
     for number, settings in enumerate(record["stages"], 1):
         folder = Path(out) / f"stage-{number}"
-        card = sparsify(dense, folder, init=init, **options, **settings).card
-        init = folder
+        init = train_stage(dense, folder, init=init, **options, **settings)
     if "runs_tried" in record and ranks.is_first():
-        write_json(folder / CARD, card | {"runs_tried": record["runs_tried"]})
+        write_json(folder / CARD, read_card(folder) | {"runs_tried": record["runs_tried"]})
     return folder

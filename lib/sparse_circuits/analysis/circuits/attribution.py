@@ -1,12 +1,10 @@
 """Edge attribution patching (EAP), and EAP with integrated gradients (EAP-IG).
 
-A circuit edge's score is (its source's clean output - its corrupt output) . (the metric's gradient
+A circuit edge's score is (its source's clean output - its ablated output) . (the metric's gradient
 at its destination's input, before the normalisation), summed over positions and averaged over
 prompts. EAP takes the gradient on the clean run. EAP-IG averages it over the input embeddings
-corrupt + (i / steps) * (clean - corrupt), for i from 0 to steps - 1. Gates are recomputed in every
+ablated + (i / steps) * (clean - ablated), for i from 0 to steps - 1. Gates are recomputed in every
 run, and have no gradient.
-
-Sources' outputs are equal before the first differing token, so only later positions are run.
 """
 
 import math
@@ -19,17 +17,23 @@ from torch import Tensor
 from ...errors import check_choice, check_count
 from ...models import norms
 from ...models.attention import ungrouped
+from ...models.block import Block, weight
 from ...models.hardware import in_batches
 from ...models.model import Model
-from ...models.network import Block, weight
+from ...models.sites import Tape
 from ...results.graph import Graph
 from ...storage.files import PathLike
-from ...tasks.task import Pair, Task, check_fit
-from ..chunks import Arrays, map_items, stacked
-from ..scoring import as_scores, gradients, warn_of
-from .baselines import Baselines, pairs_at_once, wiring_of
+from ...tasks.pair import Pair
+from ...tasks.task import Task
+from ..chunks import Arrays, as_array, map_items, stacked
+from ..entry import analysis, passes
+from ..judge import check_slope, gradients
+from ..scoring import as_scores, warn_of
+from .baselines import Baselines, pairs_at_once, source_ablation, wiring_of
 
-PARTS = 16  # the prompts are cached, and dealt to processes, in at most this many parts
+# The prompts are cached, and dealt to processes, in parts. Every process must cut the same ones,
+# so their size cannot depend on free memory.
+MOST_PARTS, LEAST_PAIRS = 16, 20
 
 
 def _at_head_inputs(block: Block, resid: Tensor, qkv: Tensor, slopes: Tensor) -> Tensor:
@@ -56,22 +60,23 @@ def _at_head_inputs(block: Block, resid: Tensor, qkv: Tensor, slopes: Tensor) ->
 def _score_batch(base: Baselines, fractions: Tensor) -> Tensor:
     """The scores [source, destination], summed over the batch's prompts and over steps."""
     network, wiring = base.network, wiring_of(base.network)
-    clean, corrupt = base.inputs[0]
-    inputs, qkvs, mlp_inputs = [], [], []
+    inputs, qkvs, mlp_inputs, final = Tape(), Tape(), Tape(), Tape()
+
+    def keep_qkv(layer: int, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        qkvs[layer] = torch.cat([ungrouped(part, wiring.heads) for part in parts], -2)
+        return qkvs[layer].chunk(3, -2)
+
+    def keep_mlp_input(layer: int, resid: Tensor) -> Tensor:
+        mlp_inputs[layer] = resid.view_as(resid)  # a view has a gradient of its own
+        return mlp_inputs[layer]
+
+    embedded = base.ablated["input"].lerp(base.clean["input"], fractions[:, None, None, None])
     with torch.enable_grad():
-        resid = (corrupt + fractions[:, None, None, None] * (clean - corrupt)).requires_grad_()
-        for layer, block in enumerate(network.blocks):
-            x = block.norm1(resid)
-            parts = block.per_head(lambda linear, x=x: linear(x))  # type: ignore[misc]
-            qkv = torch.cat([ungrouped(part, wiring.heads) for part in parts], -2)
-            z = base.attend(layer, block.assemble(qkv.chunk(3, -2), x, base.rotation))
-            mid = resid + block.maps["out"](z.flatten(-2))
-            mlp_input = (resid if block.parallel else mid).clone()  # a copy has its own gradient
-            inputs.append(resid)
-            qkvs.append(qkv)
-            mlp_inputs.append(mlp_input)
-            resid = mid + block.mlp(mlp_input)
-        at_logits, *slopes = gradients(base.metric(resid), [resid, *qkvs, *mlp_inputs])
+        hooks = {"resid": inputs, "qkv": keep_qkv, "mlp_input": keep_mlp_input, "final": final}
+        metric = base.judge(base.states(embedded.requires_grad_(), **hooks))
+        *slopes, at_logits = gradients(
+            metric, [*qkvs.values(), *mlp_inputs.values(), *final.values()]
+        )
 
     differences = base.differences().flatten(1)  # [source, pair * pos * width]
     scores = differences.new_zeros(wiring.exists.shape)
@@ -85,47 +90,51 @@ def _score_batch(base: Baselines, fractions: Tensor) -> Tensor:
     return scores
 
 
-@torch.no_grad()
+@analysis(passes(14))
 def attribute_edges(
     model: Model,
     task: Task,
     method: str = "eap-ig",
     steps: int = 5,
     *,
+    ablation: str = "corrupt",
     cache: PathLike | None = None,
 ) -> Graph:
     """Score every circuit edge with "eap" or "eap-ig"."""
-    check_fit(model, task)
     check_choice("method", method, ["eap", "eap-ig"])
     check_count("steps", steps)
+    ablating = source_ablation(model, task, ablation)
+    if method == "eap":
+        check_slope(task, "method='eap-ig'")
     network, wiring = model.network, wiring_of(model.network)
     fractions = torch.arange(steps) / steps if method == "eap-ig" else torch.ones(1)
     fractions = fractions.to(network.unembedding)
-    size = pairs_at_once(network, task, len(fractions))
+    size = pairs_at_once(network, ablating, len(fractions))
 
     def work(pairs: Sequence[Pair]) -> Arrays:
         def batch(part: slice) -> tuple[Tensor, Tensor]:
-            base = Baselines(network, task, pairs[part])
-            return _score_batch(base, fractions), base.metrics
+            base = Baselines(network, pairs[part], ablating)
+            return _score_batch(base, fractions), base.judge.baseline
 
-        total, metrics = np.zeros(wiring.exists.shape), []
-        for scores, measured in in_batches(batch, len(pairs), size):
-            total += scores.cpu().double().numpy()
-            metrics.append(measured.cpu().double().numpy())
-        return {"scores": total, "metrics": np.concatenate(metrics)}
+        total, baselines = np.zeros(wiring.exists.shape), []
+        for scores, baseline in in_batches(batch, len(pairs), size):
+            total += as_array(scores)
+            baselines.append(as_array(baseline))
+        return {"scores": total, "baseline": np.concatenate(baselines)}
 
-    each = size * math.ceil(len(task) / size / PARTS)
-    changed = np.mean([len(pair.clean) - pair.first_difference for pair in task.pairs])
+    each = min(len(task), max(LEAST_PAIRS, math.ceil(len(task) / MOST_PARTS)))
+    by_length = sorted(task.pairs, key=lambda pair: len(pair.clean))  # so that little is padding
     results = map_items(
         f"Scoring circuit edges, {task.name}, {model.name}",
         model,
-        [task.pairs[start : start + each] for start in range(0, len(task), each)],
+        [by_length[start : start + each] for start in range(0, len(task), each)],
         lambda parts: [work(pairs) for pairs in parts],
         chunk=1,
-        flops_each=float(each * changed * (3 + 2 * len(fractions)) * model.flops_per_token),
-        method=("edges", fractions.tolist(), task.metric),
-        cache=task.cacheable(cache),
+        passes=each * task.changed * (3 + 2 * len(fractions)),
+        method=("edges", fractions.tolist(), ablating.key),
+        task=task,
+        cache=cache,
     )
-    warn_of(as_scores(model, task, np.concatenate([r["metrics"] for r in results])).doubts)
+    warn_of(as_scores(model, task, np.concatenate([r["baseline"] for r in results])).doubts)
     mean = stacked(results, "scores").sum(0) / (len(task) * len(fractions))
     return Graph(model.name, wiring, np.where(wiring.exists, mean, 0.0))

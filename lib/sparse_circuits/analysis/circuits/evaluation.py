@@ -1,133 +1,138 @@
 """Evaluating circuits.
 
-The clean prompt is run, and each circuit edge outside the circuit carries its source's corrupt
-output. So a destination reads its corrupt input, plus the changes that its kept sources make.
-Faithfulness is (circuit - corrupt) / (clean - corrupt), of the means over prompts.
+Faithfulness is (circuit - empty) / (clean - empty), of the metric's means over prompts. Under the
+default ablation, the empty circuit is the corrupt run.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...errors import InputError, check_share, warn
-from ...models.attention import Projections, ungrouped
 from ...models.model import Model
-from ...models.network import Block, Rotation, weight
 from ...results.graph import Circuit, Evaluation, FaithfulnessCurve, Graph, MibScores
 from ...results.heads import NO_EFFECT
 from ...storage.files import PathLike
-from ...tasks.task import Pair, Task, check_fit
-from ..chunks import Arrays, map_items, stacked
+from ...tasks.pair import Pair
+from ...tasks.task import Task
+from ..ablation import Ablation
+from ..chunks import Arrays, as_array, map_items, stacked
+from ..entry import analysis, passes
 from ..grids import geometric, refined
+from ..patching.effects import Patcher, Recorded, baseline_of
 from ..scoring import as_scores, warn_of
-from .baselines import Baselines, head_outputs, pairs_at_once, wiring_of
+from .baselines import Baselines, pairs_at_once, source_ablation, wiring_of
+from .masked import MaskedRun
 
 MIB_FRACTIONS = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0])
 
 
-def _project_apart(block: Block, inputs: Tensor, rotation: Rotation) -> Projections:
-    """`Block.project`, with an input of its own for each q, k and v: [3, head, ..., width]."""
-    x, heads = block.norm1(inputs), inputs.shape[1]
-    biases = block.per_head(lambda linear: linear(x.new_zeros(1, x.shape[-1])))
-    qkv = [
-        torch.einsum("h...w,whd->...hd", own, ungrouped(w, heads)) + ungrouped(bias, heads)
-        for own, w, bias in zip(x, block.per_head(weight), biases, strict=True)
-    ]
-    terms = (
-        [None, None]
-        if block.gate is None
-        else [block.gate.query_term(x[0]), block.gate.key_term(x[1])]
-    )
-    query_term, key_term = (t if t is None else t.diagonal(0, 0, -1) for t in terms)
-    return Projections(*block.position(qkv, rotation), query_term, key_term)
-
-
-def _run(base: Baselines, kept: Tensor) -> Tensor:
-    """The metric of each pair, for `kept` [source, destination] as zeros and ones."""
-    wiring = wiring_of(base.network)
-    clean, corrupt = base.inputs[0]
-    changes = clean.new_empty(len(kept), 1, *clean.shape)  # each source's output, less its corrupt
-    changes[0] = clean - corrupt
-
-    def read(corrupt_input: Tensor, sources: int, destinations: slice) -> Tensor:
-        weights, written = kept[:sources, destinations].T, changes[:sources].flatten(1)
-        return torch.addmm(corrupt_input.flatten(), weights, written).view(-1, *changes.shape[1:])
-
-    for layer, block in enumerate(base.network.blocks):
-        heads, into = wiring.head_sources(layer), wiring.head_destinations(layer)
-        resid, mid, output = base.inputs[layer][1], base.mids[layer][1], base.inputs[layer + 1][1]
-        inputs = read(resid, heads.start, into).unflatten(0, (3, -1))
-        z = base.attend(layer, _project_apart(block, inputs, base.rotation))
-        changes[heads] = head_outputs(block, z - base.z[layer][1])
-        mlp_input = read(
-            resid if block.parallel else mid, heads.stop, slice(into.stop, into.stop + 1)
-        )
-        changes[heads.stop] = block.mlp(mlp_input[0]) - (output - mid)
-    return base.metric(read(base.inputs[-1][1], len(kept), slice(-1, None))[0])[:, 0]
-
-
-@torch.no_grad()
-def _evaluate(
-    model: Model, task: Task, circuits: Sequence[Circuit], cache: PathLike | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The circuits' metrics [prompt, circuit], and the model's [prompt, clean or corrupt]."""
-    check_fit(model, task)
-    network, wiring = model.network, wiring_of(model.network)
-    if not isinstance(circuits[0], Circuit):
-        raise InputError("Give a circuit, such as graph.top(200) or one from load_circuit.")
-    if circuits[0].wiring != wiring:
+def check_graph(model: Model, graph: Graph) -> None:
+    if not isinstance(graph, Graph):
+        raise InputError("Give a graph from attribute_edges, or a circuit from load_circuit.")
+    if graph.wiring != (wiring := wiring_of(model.network)):
         raise InputError(
-            f"The circuit is for a model of {circuits[0].wiring}, and {model.name} has {wiring}. "
+            f"The circuit is for a model of {graph.wiring}, and {model.name} has {wiring}. "
             "Evaluate it on the architecture that it was found in."
         )
 
-    def work(pairs: Sequence[Pair]) -> list[Arrays]:
-        base = Baselines(network, task, pairs)
-        runs = [_run(base, torch.tensor(c.kept).to(network.unembedding)) for c in circuits]
-        values = torch.cat([torch.stack(runs, 1), base.metrics], 1).cpu().double().numpy()
-        return [{"circuits": row[:-2], "metrics": row[-2:]} for row in values]
 
-    results = map_items(
+def run_circuits(
+    model: Model, ablation: Ablation, circuits: Sequence[Circuit], cache: PathLike | None
+) -> list[Arrays]:
+    """For each prompt: each circuit's metric and whether it is right, and the empty circuit's."""
+    network, task = model.network, ablation.task
+
+    def work(pairs: Sequence[Pair]) -> list[Arrays]:
+        base = Baselines(network, pairs, ablation)
+        masks = [torch.tensor(circuit.kept).to(network.unembedding) for circuit in circuits]
+        masks += [] if ablation.name == "corrupt" else [torch.zeros_like(masks[0])]
+        states = torch.cat([MaskedRun(base, kept).states() for kept in masks], 1)
+        metrics, right = base.judge(states), base.judge.is_right(states)
+        found = {
+            "metrics": metrics[:, : len(circuits)],
+            "right": right[:, : len(circuits)],
+            "empty": base.judge.baseline[:, 1] if ablation.name == "corrupt" else metrics[:, -1],
+            "baseline": base.judge.baseline,
+        }
+        arrays = {name: as_array(values) for name, values in found.items()}
+        return [{name: x[index] for name, x in arrays.items()} for index in range(len(pairs))]
+
+    digests = [hashlib.sha256(circuit.kept.tobytes()).digest() for circuit in circuits]
+    return map_items(
         f"Evaluating circuits, {task.name}, {model.name}",
         model,
         task.pairs,
         work,
-        chunk=pairs_at_once(network, task, runs=1),
-        flops_each=(2 + len(circuits)) * len(task.pairs[0].clean) * model.flops_per_token,
-        method=(
-            "circuits",
-            task.metric,
-            [hashlib.sha256(c.kept.tobytes()).digest() for c in circuits],
-        ),
-        cache=task.cacheable(cache),
+        chunk=pairs_at_once(network, ablation, runs=1),
+        passes=(2 + len(circuits)) * task.length,
+        method=("circuits", ablation.key, digests),
+        task=task,
+        cache=cache,
     )
-    return stacked(results, "circuits"), stacked(results, "metrics")
 
 
-def _faithfulness(model: Model, task: Task, values: np.ndarray, metrics: np.ndarray) -> np.ndarray:
-    """[prompt, circuit], over the mean difference between the clean and corrupt metric."""
-    scores = as_scores(model, task, metrics)
+def _run_heads(patcher: Patcher, heads: Iterable[tuple[int, int]]) -> list[Arrays]:
+    """`run_circuits`, for one circuit of whole heads and every MLP."""
+    patched = np.ones((2, *patcher.model.shape), bool)
+    for head in patcher.model.checked_heads(heads, may_be_empty=True):
+        patched[0, *head] = False
+
+    def work(recorded: Recorded, _: None) -> Arrays:
+        states = patcher.states(recorded, patched)
+        metrics, baseline = as_array(recorded.judge(states))[0], baseline_of(recorded)
+        return {
+            "metrics": metrics[:1],
+            "right": as_array(recorded.judge.is_right(states))[0, :1],
+            "empty": baseline[1] if patcher.ablation.name == "corrupt" else metrics[1],
+            "baseline": baseline,
+        }
+
+    return patcher.map("Evaluating heads", work, runs=4, options=patched.tolist())
+
+
+def faithfulness(model: Model, task: Task, results: list[Arrays]) -> np.ndarray:
+    """[prompt, circuit], over the mean difference between the clean run and the empty circuit."""
+    scores, empty = as_scores(model, task, stacked(results, "baseline")), stacked(results, "empty")
     warn_of(scores.doubts)
-    gap = (scores.clean - scores.corrupt).mean()
+    gap = (scores.clean - empty).mean()
     if abs(gap) < NO_EFFECT:
         warn("The clean and corrupt metric are equal, so faithfulness is not defined.")
         gap = np.nan
-    return (values - scores.corrupt[:, None]) / gap
+    return (stacked(results, "metrics") - empty[:, None]) / gap
 
 
+@analysis(passes(3))
 def evaluate_circuit(
-    model: Model, task: Task, circuit: Circuit, *, cache: PathLike | None = None
+    model: Model,
+    task: Task,
+    circuit: Circuit | Iterable[tuple[int, int]],
+    *,
+    ablation: str = "corrupt",
+    cache: PathLike | None = None,
 ) -> Evaluation:
-    """The task's mean metric with only `circuit` live, and its faithfulness."""
-    values, metrics = _evaluate(model, task, [circuit], cache)
+    """How the model does with only `circuit` live. A list of (layer, head)s keeps every MLP."""
+    if isinstance(circuit, Circuit):
+        ablating = source_ablation(model, task, ablation)
+        check_graph(model, circuit)
+        results = run_circuits(model, ablating, [circuit], cache)
+    elif isinstance(circuit, Iterable) and not isinstance(circuit, str):
+        results = _run_heads(Patcher(model, task, ablation=ablation, cache=cache), circuit)
+    else:
+        raise InputError("Give a circuit, such as graph.top(200), or a list of (layer, head)s.")
+    metrics, clean = stacked(results, "metrics")[:, 0], stacked(results, "baseline")[:, 0]
+    gap = abs((clean - stacked(results, "empty")).mean()) or np.nan
     return Evaluation(
-        float(values.mean()), float(_faithfulness(model, task, values, metrics).mean())
+        metric=float(metrics.mean()),
+        faithfulness=float(faithfulness(model, task, results).mean()),
+        error=float(abs(metrics - clean).mean() / gap),
+        accuracy=float(stacked(results, "right").mean()),
     )
 
 
+@analysis(passes(50))
 def faithfulness_curve(
     model: Model,
     task: Task,
@@ -135,6 +140,7 @@ def faithfulness_curve(
     threshold: float = 0.9,
     *,
     grid: int = 20,
+    ablation: str = "corrupt",
     cache: PathLike | None = None,
 ) -> FaithfulnessCurve:
     """Faithfulness of `graph.top(n)` at about `grid` sizes, bisected where it crosses `threshold`.
@@ -142,12 +148,14 @@ def faithfulness_curve(
     Its `.circuit(threshold)` is the smallest circuit found that is that faithful.
     """
     check_share("threshold", threshold)
+    ablating = source_ablation(model, task, ablation)
+    check_graph(model, graph)
 
     def measure(sizes: np.ndarray) -> np.ndarray:
         circuits = [graph.top(int(size)) for size in sizes]
-        return _faithfulness(model, task, *_evaluate(model, task, circuits, cache))
+        return faithfulness(model, task, run_circuits(model, ablating, circuits, cache))
 
-    n = geometric(len(graph), grid)
+    n = geometric(graph.wiring.size, grid)
     n, values = refined(n, measure(n), measure, threshold, points=3)
     x, distinct = np.unique([len(graph.top(int(size))) for size in n], return_index=True)
     prompts, values = np.arange(len(task)), values[:, distinct]
@@ -156,13 +164,21 @@ def faithfulness_curve(
     )
 
 
+@analysis(passes(30))
 def mib_scores(
-    model: Model, task: Task, graph: Graph, *, cache: PathLike | None = None
+    model: Model,
+    task: Task,
+    graph: Graph,
+    *,
+    ablation: str = "corrupt",
+    cache: PathLike | None = None,
 ) -> MibScores:
     """MIB's two areas over 0.1% to 100% of the circuit edges, on a linear axis of fractions."""
-    sizes = (MIB_FRACTIONS * len(graph)).astype(int).tolist()
+    ablating = source_ablation(model, task, ablation)
+    check_graph(model, graph)
+    sizes = (MIB_FRACTIONS * graph.wiring.size).astype(int).tolist()
     circuits = [graph.top(size, signed=signed) for signed in (True, False) for size in sizes]
-    values = _faithfulness(model, task, *_evaluate(model, task, circuits, cache))
+    values = faithfulness(model, task, run_circuits(model, ablating, circuits, cache))
     signed, absolute = values.mean(0).reshape(2, -1)
     cpr, cmd = np.trapezoid([signed, abs(1 - absolute)], MIB_FRACTIONS).tolist()
     return MibScores(cpr, cmd)

@@ -5,7 +5,6 @@ replaced. `noise` puts the corrupt prompt's z into the clean run; `denoise` does
 """
 
 import functools
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,22 +13,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import check_choice
-from ...models.attention import Layout, attend
+from ...errors import InputError, check_choice
 from ...models.model import Model
 from ...models.network import Network
 from ...models.packing import packed
+from ...models.sites import Tape
 from ...results.heads import Effects
 from ...storage.files import PathLike
-from ...tasks.task import Pair, Task, check_fit
-from ..chunks import Arrays, map_items, stacked
-from ..scoring import as_scores, gradients, warn_of
+from ...tasks.pair import CLEAN, CORRUPT, Pair
+from ...tasks.task import Task, check_fit
+from ..ablation import Ablation
+from ..chunks import Arrays, as_array, map_items, stacked
+from ..entry import analysis
+from ..judge import check_slope, gradients
+from ..scoring import as_scores, warn_of
 from .plain import PlainPair
 from .replay import FastPair, record
 
 Recorded = FastPair | PlainPair
-CLEAN, CORRUPT = 0, 1
 CHUNK_TOKENS = 160  # of prompts that are recorded together, and then saved to the cache
+
+
+def baseline_of(recorded: Recorded) -> np.ndarray:
+    return as_array(recorded.judge.baseline[0])
+
+
+def side_of(direction: str, ablation: str) -> int:
+    """The prompt that is run."""
+    check_choice("direction", direction, ["noise", "denoise"])
+    if direction == "denoise" and ablation != "corrupt":
+        raise InputError("denoise puts clean outputs into the corrupt run. Leave ablation= out.")
+    return CLEAN if direction == "noise" else CORRUPT
 
 
 class Patcher:
@@ -46,13 +60,12 @@ class Patcher:
         cache: PathLike | None = None,
     ) -> None:
         check_fit(model, task)
-        check_choice("ablation", ablation, ["corrupt", "mean", "zero"])
-        self.model, self.task, self.side, self.ablation = model, task, side, ablation
+        self.model, self.task, self.side, self.cache = model, task, side, cache
+        self.ablation = Ablation(
+            ablation, task, lambda p: {"z": next(self._record([p])).z[CORRUPT]}
+        )
         self.plain = plain or not model.is_fast
-        self.cache = task.cacheable(cache)
         self.heads = math.prod(model.shape)
-        self.length = max(len(pair.clean) for pair in task.pairs)
-        self.chunk = max(1, CHUNK_TOKENS // self.length)
 
     @functools.cached_property
     def _bridge(self) -> Any:
@@ -67,34 +80,31 @@ class Patcher:
             return (PlainPair(self._bridge, self.model.device, self.task, pair) for pair in pairs)
         return record(self._network, self.task, pairs)
 
-    @functools.cached_property
-    def _mean_z(self) -> Tensor:
-        """Over the corrupt prompts and their positions after BOS: [layer, 1, head, d_head]."""
-        pairs, skip, total = self.task.pairs, int(self.task.bos), torch.zeros(())
-        for start in range(0, len(pairs), self.chunk):
-            for recorded in self._record(pairs[start : start + self.chunk]):
-                total = total + recorded.z[CORRUPT][:, skip:].float().sum(1, keepdim=True)
-        return total / sum(len(pair.clean) - skip for pair in pairs)
-
-    def donor(self, recorded: Recorded) -> Tensor:
-        """[layer, pos, head, d_head]. BOS is the same in every prompt, so it is never ablated."""
-        if self.ablation == "corrupt":
-            return recorded.z[1 - self.side]
-        z = recorded.z[self.side].clone()
-        z[:, int(self.task.bos) :] = self._mean_z if self.ablation == "mean" else 0.0
-        return z
+    def donor(self, recorded: Recorded, position: int | None = None) -> Tensor:
+        """Each head's z when patched, at `position` or at all: [layer, pos, head, d_head]."""
+        own, z = recorded.z[self.side], recorded.z[1 - self.side]
+        if self.ablation.name != "corrupt":
+            z = own.clone()
+            z[:, int(self.task.bos) :] = self.ablation.constant(recorded.pair, "z")
+        return z if position is None else own.select_scatter(z[:, position], 1, position)
 
     def sizes(self, recorded: Recorded) -> np.ndarray:
         """How far patching moves each head's z: [layer, head]."""
         change = (self.donor(recorded) - recorded.z[self.side]).float()
         return torch.linalg.vector_norm(change, dim=(1, 3)).cpu().numpy()
 
-    def run(self, recorded: Recorded, patched: np.ndarray) -> np.ndarray:
-        """The metric for each row of `patched` [run, layer * head]."""
+    def states(
+        self, recorded: Recorded, patched: np.ndarray, position: int | None = None
+    ) -> Tensor:
+        """What the judge reads, [1, run, ...], for each row of `patched` [run, layer * head]."""
         masks = patched.reshape(-1, *self.model.shape)
-        return recorded.run(self.side, self.donor(recorded), masks)
+        return recorded.states(self.side, self.donor(recorded, position), masks)[None]
 
-    @torch.no_grad()
+    def run(self, recorded: Recorded, patched: np.ndarray, position: int | None = None) -> Any:
+        """The metric of each of those runs."""
+        parts = self.states(recorded, patched, position).split(256, 1)  # all logits take room
+        return as_array(torch.cat([recorded.judge(part)[0] for part in parts]))
+
     def map(
         self,
         what: str,
@@ -104,77 +114,90 @@ class Patcher:
         options: object = None,
     ) -> list[Arrays]:
         """`work` on every recorded pair, with that pair's entry of `extras`."""
-        task, model = self.task, self.model
+        task = self.task
 
         def on_chunk(items: Sequence[tuple[Pair, Any]]) -> list[Arrays]:
             pairs, entries = zip(*items, strict=True)
             return [work(*both) for both in zip(self._record(pairs), entries, strict=True)]
 
-        others = hashlib.sha256(repr(task.pairs).encode()).hexdigest()
-        method = (what, options, task.metric, task.bos, self.side, self.ablation, self.plain)
-        changed = np.mean([len(pair.clean) - pair.first_difference for pair in task.pairs])
-        tokens = self.length if self.plain else changed / 2
         return map_items(
-            f"{what}, {task.name}, {model.name}",
-            model,
+            f"{what}, {task.name}, {self.model.name}",
+            self.model,
             list(zip(task.pairs, extras or [None] * len(task), strict=True)),
             on_chunk,
-            chunk=self.chunk,
-            flops_each=float(runs * tokens * model.flops_per_token),
-            method=(method, others if self.ablation == "mean" else None),
+            chunk=max(1, CHUNK_TOKENS // task.length),
+            passes=runs * (task.length if self.plain else task.changed / 2),
+            method=(what, options, self.side, self.ablation.key, self.plain),
+            task=task,
             cache=self.cache,
         )
 
-    def effects(self, method: str = "exact") -> list[Arrays]:
-        """For each pair: its metrics, and each head's effect and the size of its change in z."""
+    def effects(self, method: str = "exact", by_position: bool = False) -> list[Arrays]:
+        """For each pair: its baseline, and each head's effect and the size of its change in z."""
         check_choice("method", method, ["exact", "gradient"])
+        if method == "gradient" and self.side == CLEAN:
+            check_slope(self.task, "exact patching")
 
         def work(recorded: Recorded, _: None) -> Arrays:
             if method == "gradient":
-                change = (self.donor(recorded) - recorded.z[self.side]).float()
-                effects = (self._gradient(recorded.pair) * change).sum((1, 3)).cpu().numpy()
-            else:  # the unpatched run comes first, and shares the others' rounding
-                metrics = self.run(recorded, np.eye(self.heads + 1, self.heads, -1, dtype=bool))
-                effects = (metrics[1:] - metrics[0]).reshape(self.model.shape)
+                effects = self._estimates(recorded)
+                effects = effects if by_position else effects.sum(-1)
+            elif by_position:
+                positions = range(len(recorded.pair.clean))
+                effects = np.stack([self._exact(recorded, at) for at in positions], -1)
+            else:
+                effects = self._exact(recorded)
             sizes = self.sizes(recorded)
-            return {"metrics": recorded.metrics, "effects": effects.astype(float), "sizes": sizes}
+            return {"baseline": baseline_of(recorded), "effects": effects, "sizes": sizes}
 
         if method == "gradient":
-            return self.map("Estimating head effects", work, runs=8)
-        return self.map("Patching heads", work, runs=self.heads)
+            return self.map("Estimating head effects", work, runs=8, options=by_position)
+        runs = self.heads * (self.task.changed / 2 if by_position else 1)
+        return self.map("Patching heads", work, runs, options=by_position)
 
-    @torch.enable_grad()
-    def _gradient(self, pair: Pair) -> Tensor:
-        """Of the metric with respect to z: [layer, pos, head, d_head]."""
-        network = self.model.network
+    def _exact(self, recorded: Recorded, position: int | None = None) -> np.ndarray:
+        """[layer, head]. The unpatched run comes first, and shares the others' rounding."""
+        metrics = self.run(recorded, np.eye(self.heads + 1, self.heads, -1, dtype=bool), position)
+        return (metrics[1:] - metrics[0]).reshape(self.model.shape)
+
+    def _estimates(self, recorded: Recorded) -> np.ndarray:
+        """[layer, head, pos]: the change in z, times the metric's gradient there."""
+        network, pair, outputs = self.model.network, recorded.pair, Tape()
         ids = torch.tensor([(pair.clean, pair.corrupt)[self.side]], device=network.device)
-        layout = Layout.causal(ids.shape[1], ids.device)
-        resid = network.embed(ids, layout.keys).requires_grad_()
-        rotation, outputs = network.rotation(layout.keys), []
-        for block in network.blocks:
-            outputs.append(attend(block.project(resid, rotation), layout, block.gate).z)
-            resid = block.finish(resid, outputs[-1])
-        metric = self.task.from_hidden(network, [pair], network.final_norm(resid[:, -1:]))
-        return torch.cat(gradients(metric, outputs))
+        with torch.enable_grad():
+            states = network.hidden(ids, resid=lambda _, x: x.requires_grad_(), z=outputs)[:, -1:]
+            metric = recorded.judge(network.unembed(states) if self.plain else states)
+            slopes = torch.cat(gradients(metric, list(outputs.values())))
+        change = (self.donor(recorded) - recorded.z[self.side]).float()
+        return as_array((slopes * change).sum(-1).mT)
 
 
+def _flops(size: Any, tokens: float, method: str = "exact", by_position: bool = False) -> float:
+    runs = 8 if method == "gradient" else size.layers * size.heads * (4 if by_position else 0.5)
+    return runs * tokens * size.blocks
+
+
+@analysis(_flops)
 def patch_heads(
     model: Model,
     task: Task,
     direction: str = "noise",
     *,
     method: str = "exact",
+    ablation: str = "corrupt",
+    by_position: bool = False,
     plain: bool = False,
     cache: PathLike | None = None,
 ) -> Effects:
-    """Each head's effect on each prompt.
+    """Each head's effect on each prompt, or with `by_position` at each of its positions.
 
     `method="gradient"` gives a first-order estimate for the cost of a few runs. `plain` uses
     TransformerLens hooks instead of the fast path. `cache` is a folder to save and resume in.
     """
-    check_choice("direction", direction, ["noise", "denoise"])
-    side = CLEAN if direction == "noise" else CORRUPT
-    results = Patcher(model, task, side=side, plain=plain, cache=cache).effects(method)
-    scores = as_scores(model, task, stacked(results, "metrics"))
+    side = side_of(direction, ablation)
+    patcher = Patcher(model, task, side=side, ablation=ablation, plain=plain, cache=cache)
+    results = patcher.effects(method, by_position)
+    scores = as_scores(model, task, stacked(results, "baseline"))
     warn_of(scores.doubts)
-    return Effects(scores, direction, stacked(results, "effects"), method == "gradient")
+    tokens = [model.pieces(pair.clean) for pair in task.pairs] if by_position else []
+    return Effects(scores, direction, stacked(results, "effects"), method == "gradient", tokens)

@@ -18,9 +18,10 @@ from ...results.heads import NO_EFFECT, EffectCurve
 from ...storage.files import PathLike
 from ...tasks.task import Task, check_fit
 from ..chunks import Arrays, stacked
+from ..entry import analysis
 from ..grids import geometric, refined
 from ..scoring import as_scores, warn_of
-from .effects import Patcher, Recorded
+from .effects import Patcher, Recorded, baseline_of
 
 RANKINGS = ["per-prompt", "shared", "signed", "iterative", "random", "gradient"]
 
@@ -55,7 +56,7 @@ def _orders(patcher: Patcher, ranking: str, fit_on: Task | None, seed: int) -> l
         other = Patcher(
             patcher.model,
             fit_on,
-            ablation=patcher.ablation,
+            ablation=patcher.ablation.name,
             plain=patcher.plain,
             cache=patcher.cache,
         ).effects()
@@ -77,13 +78,20 @@ def _kept(patcher: Patcher, ranks: np.ndarray, counts: np.ndarray) -> list[Array
     def work(recorded: Recorded, rank: list[int]) -> Arrays:
         return {
             "kept": patcher.run(recorded, np.array(rank) >= counts[:, None]),
-            "metrics": recorded.metrics,
+            "baseline": baseline_of(recorded),
             "active": np.array((patcher.sizes(recorded) > 0).sum()),
         }
 
     return patcher.map("Keeping heads", work, len(counts), ranks.tolist(), counts.tolist())
 
 
+def explained_flops(size: Any, tokens: float, ranking: str = "", grid: int | None = None) -> float:
+    heads = size.layers * size.heads
+    runs = {"gradient": 8, "random": 0, "iterative": 2 * heads}.get(ranking, heads / 2)
+    return (runs + (grid + 20 if grid else heads / 2)) * tokens * size.blocks
+
+
+@analysis(explained_flops)
 def explained_effect(
     model: Model,
     task: Task,
@@ -129,7 +137,7 @@ def explained_effect(
         values,
         prompt=np.arange(len(task)),
         prompts=len(task),
-        scores=as_scores(model, task, stacked(results, "metrics")),
+        scores=as_scores(model, task, stacked(results, "baseline")),
         ranks=ranks.reshape(-1, *model.shape),
         gains=gains,
         active=stacked(results, "active"),
@@ -140,6 +148,7 @@ def explained_effect(
     return curve
 
 
+@analysis(explained_flops)
 def compare(
     dense: Model, sparse: Model, task: Task, threshold: float = 0.9, **options: Any
 ) -> Comparison[EffectCurve]:

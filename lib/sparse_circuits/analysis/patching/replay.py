@@ -22,10 +22,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.attention import Layout, Projections, attend
+from ...models.attention import Layout, Projections
 from ...models.hardware import batch_size, in_batches
 from ...models.network import Network
-from ...tasks.task import Pair, Task, stack_pairs
+from ...models.sites import Tape
+from ...tasks.pair import Pair, at_last, stack_pairs
+from ...tasks.task import Task
+from ..judge import Judge
 
 CPU_ROWS = 640  # go through an MLP together; more would push its neurons out of the cache
 
@@ -98,21 +101,21 @@ def replay(
     prefix = int(first[masks.any(0)].min(initial=length - 1))
     levels, final_rows = plan(masks, first - prefix, length - prefix)
     position = torch.arange(length - prefix, device=device)
-    angles = network.rotation(prefix + position[None])
+    rotations = network.rotations(prefix + position[None])
     resid = network.embed(base.ids[prefix:], prefix + position)  # [row, width]
 
     for layer, (block, level) in enumerate(zip(network.blocks, levels, strict=True)):
+        angles = rotations[layer]
         rotation = angles and (angles[0][0, position], angles[1][0, position])
         rows_of, parent, position, patched = (
             torch.from_numpy(array).to(device, non_blocking=True) for array in level
         )
         start = length - 1 if layer == len(levels) - 1 else prefix  # the first query
         shared = base.projections[layer].at(slice(prefix))
-        z = attend(
+        z = block.attend(
             _gather(block.project(resid, rotation), shared, rows_of, length - start),
             Layout.causal(length, device, first_query=start),
-            block.gate,
-        ).z[parent, prefix + position - start]  # [row, head, d_head]
+        )[parent, prefix + position - start]  # [row, head, d_head]
         z = torch.where(patched[..., None], donor[layer, prefix + position], z)
         resid = _take(resid, rows_of[parent, position])
         tiles = math.ceil(len(z) / CPU_ROWS) if z.is_cpu else 1
@@ -126,17 +129,16 @@ class FastPair:
     """A prompt pair, recorded and ready to be patched. `plain.PlainPair` is its slow twin."""
 
     network: Network
-    task: Task
     pair: Pair
     recordings: tuple[Recording, Recording]
-    metrics: np.ndarray  # clean, corrupt
+    judge: Judge
 
     @property
     def z(self) -> tuple[Tensor, Tensor]:
         return self.recordings[0].z, self.recordings[1].z
 
-    def run(self, side: int, donor: Tensor, masks: np.ndarray) -> np.ndarray:
-        """The metric of the clean (0) or corrupt (1) prompt under each mask."""
+    def states(self, side: int, donor: Tensor, masks: np.ndarray) -> Tensor:
+        """The final states [run, width] of the clean (0) or corrupt (1) prompt under each mask."""
         network, base = self.network, self.recordings[side]
         length = len(base.ids)
         differs = (donor != base.z).any(-1).cpu().numpy()  # [layer, pos, head]
@@ -147,32 +149,28 @@ class FastPair:
         distinct = distinct.reshape(-1, *masks.shape[1:])
 
         def work(part: slice) -> Tensor:
-            hidden = replay(network, base, donor, first, distinct[part])
-            return self.task.from_hidden(network, [self.pair], hidden[None])[0]
+            return replay(network, base, donor, first, distinct[part])
 
-        floats = length * (24 * network.width + 6 * masks.shape[2] * length)
-        size = batch_size(network.device, 4 * (floats + 2 * len(network.unembedding)))
-        values = torch.cat(list(in_batches(work, len(distinct), size)))
-        return values.cpu().double().numpy()[which.ravel()]
+        size = batch_size(network.device, 4 * length * (24 * network.width + 6 * differs[0].size))
+        return torch.cat(list(in_batches(work, len(distinct), size)))[which.ravel()]
 
 
 def record(network: Network, task: Task, pairs: Sequence[Pair]) -> Iterator[FastPair]:
     """Run the clean and corrupt prompts of `pairs` in one batch."""
     ids, last = stack_pairs(pairs, network.device)
-    projections, outputs = [], []
-    for step in network.steps(ids.flatten(0, 1)):
-        projections.append(step.projections)
-        outputs.append(step.attention.z)
-    z = torch.stack(outputs, 1).unflatten(0, (2, -1))  # [side, pair, layer, pos, head, d_head]
-    final = step.resid.unflatten(0, (2, -1))[:, torch.arange(len(pairs), device=last.device), last]
-    metrics = task.from_hidden(network, pairs, network.final_norm(final).transpose(0, 1))
-
-    for index, (pair, both) in enumerate(zip(pairs, metrics.cpu().double().numpy(), strict=True)):
+    projections, outputs = Tape(), Tape()
+    states = at_last(network.hidden(ids, projections=projections, z=outputs), last)
+    z = outputs.stack(2)  # [side, pair, layer, pos, head, d_head]
+    for index, pair in enumerate(pairs):
         length, same = len(pair.clean), pair.first_difference
         z[1, index, :, :same] = z[0, index, :, :same]  # equal but for rounding; now exactly so
-        sides = []
-        for side in range(2):
-            row = side * len(pairs) + index
-            parts = [layer.at((row, slice(length))) for layer in projections]
-            sides.append(Recording(ids[side, index, :length], parts, z[side, index, :, :length]))
-        yield FastPair(network, task, pair, (sides[0], sides[1]), both)
+        clean, corrupt = (
+            Recording(
+                ids[side, index, :length],
+                [layer.at((side, index, slice(length))) for layer in projections.values()],
+                z[side, index, :, :length],
+            )
+            for side in range(2)
+        )
+        judge = Judge(task, [pair], network.unembed, states[index, None])
+        yield FastPair(network, pair, (clean, corrupt), judge)

@@ -15,22 +15,23 @@ from ...models.model import Model
 from ...storage.files import PathLike
 from ...tasks.relations import relation_ids
 from ..chunks import Arrays, map_items, stacked
-from .reader import HeadReader, checked_heads, head_frame
+from ..entry import analysis
+from .reader import HeadReader, head_frame
 
 
-@torch.no_grad()
+@analysis(lambda size, tokens: size.vocab * size.blocks / size.layers)
 def salient_tokens(
     model: Model,
     head: tuple[int, int],
     tokens: int = 30,
     targets: int = 5,
     *,
-    first_mlp: bool = True,
+    first_mlp: bool | str = True,
 ) -> pd.DataFrame:
     """The head's most salient tokens, each with its top targets."""
     check_count("tokens", tokens)
     check_count("targets", targets)
-    (layer, index), reader = checked_heads(model, [head])[0], HeadReader(model, first_mlp)
+    (layer, index), reader = model.checked_heads([head])[0], HeadReader(model, first_mlp)
     values, w_out = reader.factors(layer, index)
     saliency, sources = reader.saliency(layer, values, w_out).topk(min(tokens, model.vocab))
     tops = (values[sources] @ w_out @ reader.unembedding.T).topk(min(targets, model.vocab)).indices
@@ -43,14 +44,14 @@ def salient_tokens(
     )
 
 
-@torch.no_grad()
+@analysis(lambda size, tokens: size.layers * size.heads * size.unembedding * size.d_head)
 def relation_scores(
     model: Model,
     relation: Any,
     heads: Iterable[tuple[int, int]] | None = None,
     *,
     k: int | None = None,
-    first_mlp: bool = True,
+    first_mlp: bool | str = True,
     cache: PathLike | None = None,
 ) -> pd.DataFrame:
     """How far each head promotes a relation (`score`), and how far it suppresses it.
@@ -58,7 +59,7 @@ def relation_scores(
     `relation` is a shipped one's name, a list of (source, target) words, or a table with those
     columns. `k` is 1 for a relation that copies, and otherwise 10.
     """
-    chosen = checked_heads(model, heads)
+    chosen = model.checked_heads(heads)
     sources, targets = torch.tensor(relation_ids(model, relation), device=model.device).T
     k = (1 if sources.equal(targets) else 10) if k is None else k
     check_count("k", k)
@@ -83,7 +84,7 @@ def relation_scores(
         chosen,
         lambda part: [work(*head) for head in part],
         chunk=1,
-        flops_each=2 * model.vocab * d_head * (model.network.width + len(sources)),
+        passes=2 * model.vocab * d_head * model.network.width / model.flops_per_token,
         method=("relation", sources.tolist(), targets.tolist(), k, first_mlp, model.vocab),
         cache=cache,
     )

@@ -6,8 +6,6 @@ d_head, so it is only ever formed tile by tile, from the factors `e W_V` and `W_
 """
 
 import functools
-import itertools
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,14 +14,17 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
+from ...models.block import weight
 from ...models.model import Model
-from ...models.network import weight
 
 
 class HeadReader:
     """The factors of each head's table, in at least float32."""
 
-    def __init__(self, model: Model, first_mlp: bool, tokens: Tensor | None = None) -> None:
+    def __init__(self, model: Model, first_mlp: bool | str, tokens: Tensor | None = None) -> None:
+        model.check_additive("Reading a head's weights")
+        if first_mlp not in (True, False, "all"):
+            raise InputError(f"first_mlp must be True, False or 'all'; got {first_mlp!r}.")
         self.network, self.first_mlp = model.network, first_mlp
         self.exact = torch.promote_types(self.network.unembedding.dtype, torch.float32)
         self.unembedding = self.network.unembedding[: model.vocab].to(self.exact)
@@ -38,7 +39,8 @@ class HeadReader:
         return result
 
     def embeddings(self, layer: int) -> Tensor:
-        return self._through_mlp if layer and self.first_mlp else self._raw.to(self.exact)
+        is_through = self.first_mlp == "all" or (layer and self.first_mlp)
+        return self._through_mlp if is_through else self._raw.to(self.exact)
 
     def factors(self, layer: int, head: int) -> tuple[Tensor, Tensor]:
         """e W_V [token, d_head] and W_O [d_head, width]."""
@@ -55,18 +57,6 @@ class HeadReader:
 
 def row_lengths(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1).clamp(min=torch.finfo(rows.dtype).tiny)
-
-
-def checked_heads(model: Model, heads: Iterable[Any] | None) -> list[tuple[int, int]]:
-    every = list(itertools.product(*map(range, model.network.shape)))
-    chosen = every if heads is None else list(heads)
-    for head in chosen or [None]:
-        if not isinstance(head, Sequence | np.ndarray) or tuple(head) not in every:
-            raise InputError(
-                f"{head!r} is not a head of {model.name}. Give a list of (layer, head) pairs, "
-                f"from (0, 0) to {every[-1]}."
-            )
-    return [(int(layer), int(head)) for layer, head in chosen]
 
 
 def sample_heads(model: Model, per_layer: int, seed: int = 0) -> list[tuple[int, int]]:

@@ -6,17 +6,19 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
+from ...errors import check_count
 from ...models.model import Model
 from ...storage.files import PathLike
 from ...tasks.relations import relation_ids
 from ..chunks import Arrays, map_items, stacked
+from ..entry import analysis
 from .argmax import top_targets
-from .reader import HeadReader, checked_heads, head_frame, row_lengths
+from .reader import HeadReader, head_frame, row_lengths, sample_heads
 
 
 def reference_shares(model: Model) -> dict[str, float]:
@@ -27,16 +29,27 @@ def reference_shares(model: Model) -> dict[str, float]:
     return {"global": capitalised / model.vocab, "specific": len(cities) / model.vocab}
 
 
-@torch.no_grad()
+def _flops(size: Any, tokens: float, per_layer: int = 0) -> float:
+    return size.layers * min(per_layer or size.heads, size.heads) * 2 * size.vocab**2 * size.d_head
+
+
+@analysis(_flops)
 def head_statistics(
     model: Model,
     heads: Iterable[tuple[int, int]] | None = None,
     *,
-    first_mlp: bool = True,
+    per_layer: int = 0,
+    seed: int = 0,
+    first_mlp: bool | str = True,
     cache: PathLike | None = None,
 ) -> pd.DataFrame:
-    """Input skewness and output space of `heads` (all by default), over the whole vocabulary."""
-    chosen, reader = checked_heads(model, heads), HeadReader(model, first_mlp)
+    """Input skewness and output space over the whole vocabulary.
+
+    Without `heads`, it takes a seeded choice of `per_layer` heads in each layer, or all for 0.
+    """
+    check_count("per_layer", per_layer, least=0)
+    heads = sample_heads(model, per_layer, seed) if heads is None else heads
+    chosen, reader = model.checked_heads(heads), HeadReader(model, first_mlp)
     target_lengths = row_lengths(reader.unembedding)[:, None]
 
     def work(layer: int, head: int) -> Arrays:
@@ -53,7 +66,7 @@ def head_statistics(
         chosen,
         lambda part: [work(*head) for head in part],
         chunk=1,
-        flops_each=2 * model.vocab**2 * model.network.blocks[0].d_head,
+        passes=2 * model.vocab**2 * model.network.blocks[0].d_head / model.flops_per_token,
         method=("head statistics", first_mlp, model.vocab),
         cache=cache,
     )

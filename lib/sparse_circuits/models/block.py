@@ -1,0 +1,125 @@
+"""One layer of a transformer, described by its parts so that it fits every family."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from .attention import Layout, Projections, attend, ungrouped
+from .gates import Gate
+from .sites import NO_HOOKS, Sites
+
+Function = Callable[[Tensor], Tensor]
+Rotation = tuple[Tensor, Tensor] | None  # cosines and sines, [..., 1, rotated width]
+
+
+def unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def weight(linear: nn.Module) -> Tensor:
+    """A linear map's weight as [in, out], however the module stores it."""
+    stored = linear.get_parameter("weight")
+    return stored if isinstance(linear, Conv1D) else stored.T
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Rotary position embedding, on the leading part of each head's vector."""
+    if rotation is None:
+        return x
+    cos, sin = rotation
+    half = cos.shape[-1] // 2
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    cos, sin = cos[..., :half].to(x.dtype), sin[..., :half].to(x.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Methods take any leading axes, so rows may come from different runs."""
+
+    norm1: nn.Module  # before attention
+    norm2: nn.Module  # before the MLP
+    maps: dict[str, nn.Module]  # "qkv", or "q", "k", "v"; "out"; "up", perhaps "gate"; "down"
+    activation: Function
+    d_head: int
+    scale: float  # of the attention scores
+    rotary: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # as in transformers
+    parallel: bool = False  # the MLP reads the layer's input, not attention's output
+    interleaved: bool = False  # "qkv" is laid out [head, qkv, d_head], not [qkv, head, d_head]
+    clip: float | None = None  # a bound on q, k and v
+    cap: float | None = None  # a soft bound on the scores
+    window: int | None = None  # how many positions a query sees
+    q_norm: Function = unchanged  # in each head, as is the next
+    k_norm: Function = unchanged
+    after_attention: Function = unchanged  # a norm on what is written, as is the next
+    after_mlp: Function = unchanged
+    gate: Gate | None = None
+
+    def forward(self, resid: Tensor, layout: Layout, rotation: Rotation, at: Sites) -> Tensor:
+        resid = at("resid", resid)
+        inputs = at("head_inputs", resid)
+        project = self.project if inputs.ndim == resid.ndim else self.project_apart
+        z = self.attend(at("projections", project(inputs, rotation, at)), layout, at)
+        return self.finish(resid, at("z", z), at)
+
+    def project(self, resid: Tensor, rotation: Rotation, at: Sites = NO_HOOKS) -> Projections:
+        x, gate = self.norm1(resid), self.gate
+        qkv = self._position(at("qkv", self.per_head(lambda linear: linear(x))), rotation)
+        return Projections(*qkv, gate and gate.query_term(x), gate and gate.key_term(x))
+
+    def project_apart(self, inputs: Tensor, rotation: Rotation, at: Sites) -> Projections:
+        """`project`, with an input of its own for each q, k and v: [3, head, ..., width]."""
+        x, heads, gate = self.norm1(inputs), inputs.shape[1], self.gate
+        biases = self.per_head(lambda linear: linear(x.new_zeros(1, x.shape[-1])))
+        qkv = [
+            torch.einsum("h...w,whd->...hd", own, ungrouped(w, heads)) + ungrouped(bias, heads)
+            for own, w, bias in zip(x, self.per_head(weight), biases, strict=True)
+        ]
+        terms = gate and gate.query_term(x[0]), gate and gate.key_term(x[1])
+        query_term, key_term = (t if t is None else t.diagonal(0, 0, -1) for t in terms)
+        return Projections(*self._position(at("qkv", qkv), rotation), query_term, key_term)
+
+    def attend(self, inputs: Projections, layout: Layout, at: Sites = NO_HOOKS) -> Tensor:
+        return attend(inputs, layout.within(self.window), self.gate, self.scale, self.cap, at)
+
+    def finish(self, resid: Tensor, z: Tensor, at: Sites = NO_HOOKS) -> Tensor:
+        """The layer's output, from its input [..., width] and its heads' z [..., head, d_head]."""
+        written = at("attention", self.after_attention(self.maps["out"](z.flatten(-2))))
+        if self.parallel:  # in transformers' order: Pythia's large activations show the rounding
+            return self.mlp(resid, at) + written + resid
+        mid = resid + written
+        return mid + self.mlp(mid, at)
+
+    def mlp(self, resid: Tensor, at: Sites = NO_HOOKS) -> Tensor:
+        x = self.norm2(at("mlp_input", resid))
+        neurons = self.activation(self.neuron_input(x))
+        if "gate" in self.maps:
+            neurons = neurons * self.maps["up"](x)
+        return at("mlp", self.after_mlp(self.maps["down"](at("neurons", neurons))))
+
+    def per_head(self, read: Callable[[nn.Module], Tensor]) -> Sequence[Tensor]:
+        """Apply `read` to the input maps, and cut its last axis into q, k, v [head, d_head]."""
+        if "qkv" not in self.maps:
+            return [read(self.maps[name]).unflatten(-1, (-1, self.d_head)) for name in "qkv"]
+        fused = read(self.maps["qkv"])
+        if self.interleaved:
+            return fused.unflatten(-1, (-1, 3, self.d_head)).unbind(-2)
+        return fused.unflatten(-1, (3, -1, self.d_head)).unbind(-3)
+
+    def _position(self, qkv: Sequence[Tensor], rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """The step between the linear maps and the scores."""
+        q, k, v = qkv if self.clip is None else (x.clamp(-self.clip, self.clip) for x in qkv)
+        return rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation), v
+
+    @property
+    def w_out(self) -> Tensor:
+        """Each head's output matrix: [head, d_head, width]."""
+        return weight(self.maps["out"]).unflatten(0, (-1, self.d_head))
+
+    @property
+    def neuron_input(self) -> nn.Module:
+        """The map whose output goes through the activation function."""
+        return self.maps.get("gate", self.maps["up"])
