@@ -8,7 +8,7 @@ run: $(READY)  ## the three figures on small settings, into runs/quick/
 	$(BIN)/sparse-circuits figures --preset quick
 
 figures: $(READY)  ## the published figures, into figures/
-	$(BIN)/sparse-circuits figures explained_effect cumulative_mass head_statistics circuits robustness --preset full
+	$(BIN)/sparse-circuits figures explained_effect cumulative_mass head_statistics mechanism circuits robustness --preset full
 	$(BIN)/python tools/tables.py
 
 verify: $(READY)  ## check the committed numbers, and compute a sample of them afresh
@@ -31,6 +31,8 @@ lab: $(READY)  ## the interactive explorer
 bench: $(READY)  ## timings, into benchmarks/results/; run it on an idle machine
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/tracing.py
+	$(BIN)/python benchmarks/tokens.py
 	$(BIN)/python tools/tables.py
 
 notebooks: $(READY)  ## refresh the outputs that are committed in notebooks/

@@ -22,7 +22,7 @@ from sparse_circuits.tasks.task import Task
 from sparse_circuits.training.batches import Batches
 from sparse_circuits.training.loop import make_optimiser
 from sparse_circuits.training.objective import Objective
-from sparse_circuits.training.precision import autocast, working_copy
+from sparse_circuits.training.precision import working_copy
 from sparse_circuits.training.recipe import make_recipe
 from timing import peak_flops, save, timed
 
@@ -137,21 +137,16 @@ def edges() -> dict[str, Any]:
 
 
 def training() -> dict[str, Any]:
-    recipe, network = make_recipe({"steps": 4}), working_copy(MODEL.network)
+    recipe, network = make_recipe({"steps": 4}), working_copy(MODEL)
     adapter = Adapter(network, recipe.gate, recipe.gate_bias, recipe.rank)
-    objective, optimiser = (
-        Objective(network, adapter, recipe, False),
-        make_optimiser(adapter, recipe),
-    )
+    objective = Objective(network, adapter, recipe, False)
+    optimiser = make_optimiser(adapter, recipe)
     with tempfile.TemporaryDirectory() as folder:
         batch = Batches(MODEL, recipe, None, Path(folder), stage=0)[0]
 
     def steps(count: int) -> None:
         for step in range(count):
-            optimiser.zero_grad()
-            with autocast(network):
-                loss, _ = objective(batch, 0.1, step)
-            loss.backward()
+            objective.backward(batch, 0.1, step)
             optimiser.step()
 
     steps(1)

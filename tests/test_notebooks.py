@@ -1,6 +1,7 @@
 """Every notebook through papermill, on tiny models, and what the runner does when one fails."""
 
 import json
+import re
 
 import nbformat
 import pandas as pd
@@ -10,10 +11,12 @@ import sparse_circuits as sc
 import tiny
 import verify
 from sparse_circuits.cli import main
-from sparse_circuits.report import parameters, runner
+from sparse_circuits.report import parameters
 from sparse_circuits.storage.files import NOTEBOOKS
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
+MECHANISM = tiny.RECORDS[0] | {"n_prompts": 3, "force": True}
+MECHANISM["letters"] = ["apple", "tiger", "cloud", "paper", "engine"]
 
 
 def figures(names, out, preset="quick", **values):
@@ -68,13 +71,13 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     [
         ("circuits", {"n_prompts": 2, "force": True}),
         ("sparsify", {"steps": 2, "n_prompts": 2, "lengths": "16,64"}),
-        ("explore", {"n_prompts": 2, "force": True}),
+        ("mechanism", MECHANISM | {"letters": ",".join(MECHANISM["letters"])}),
     ],
 )
 def test_the_other_notebooks_run(folders, tmp_path, name, values):
     assert figures([name], tmp_path, dense=folders[0], sparse=folders[1], **values) == 0
     assert written(tmp_path, name) >= {".csv", ".ipynb", ".html"}
-    if name == "circuits":
+    if name != "sparsify":
         assert list(verify.failures(tmp_path, seed=0)) == []
 
 
@@ -100,6 +103,8 @@ def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path)
 
 @pytest.mark.parametrize("name", NAMES)
 def test_committed_notebooks_are_clean_and_take_the_common_parameters(name):
+    code = [c.source for c in nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4).cells]
+    assert not any("sparse_circuits." in source for source in code)  # public names only
     assert {"seed", "device", "out", "cache"} <= parameters.declared(
         NOTEBOOKS / f"{name}.ipynb"
     ).keys()
@@ -154,9 +159,7 @@ def test_the_paper_preset_without_a_sparse_model_says_how_to_train_one(folders, 
         ),
     ],
 )
-def test_a_failure_leaves_earlier_figures_untouched(
-    tmp_path, monkeypatch, capsys, ending, status, message
-):
+def test_a_failure_leaves_earlier_figures_untouched(tmp_path, capsys, ending, status, message):
     sources = [
         'out: str = ""',
         "import os, pathlib\nfrom sparse_circuits import progress",
@@ -171,16 +174,59 @@ def test_a_failure_leaves_earlier_figures_untouched(
         {"name": "python"},
     )
     nbformat.write(notebook, tmp_path / "broken.ipynb")
-    for module in (parameters, runner):
-        monkeypatch.setattr(module, "NOTEBOOKS", tmp_path)
-    monkeypatch.setattr("sparse_circuits.report.costs.check_feasible", lambda planned: None)
     out = tmp_path / "out"
     out.mkdir()
     (out / "broken.png").write_text("old")
-    assert main(["figures", "broken", "--out", str(out)]) == status
+    assert main(["figures", str(tmp_path / "broken.ipynb"), "--out", str(out)]) == status
     said = capsys.readouterr().err
     assert "Halfway." in said
     assert message in said
     assert "Traceback" not in said
     assert (out / "broken.png").read_text() == "old"
     assert not list(out.glob(".partial*"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_cell_can_be_run_twice(folders, tmp_path, name):
+    values = MECHANISM | {"dense": folders[0], "sparse": folders[1], "models": [folders[0]]}
+    values |= {"n_prompts": 2, "steps": 2, "lengths": [16], "device": "cpu", "tasks": ["ioi"]}
+    values |= {"out": str(tmp_path), "cache": str(tmp_path / "cache")}
+    tiny.run_cells(NOTEBOOKS / f"{name}.ipynb", values, times=2)
+    if name != "explore":
+        record = json.loads((tmp_path / f"{name}.json").read_text())
+        assert [model["name"] for model in record["models"]] == ["tiny", "Sparse tiny (sparse)"]
+        assert not pd.read_csv(tmp_path / f"{name}.csv").duplicated().any()
+
+
+def test_a_figure_is_published_with_the_parameters_that_it_has_by_then(folders, tmp_path):
+    variables = {"out": str(tmp_path), "dense": folders[1], "n_prompts": 1, "force": True}
+    variables["__annotations__"] = {name: type(value) for name, value in variables.items()}
+    study = sc.Study("mine", variables)
+    study.load(variables["dense"])
+    variables |= {"dense": folders[0], "n_prompts": 2}
+    model = study.load(variables["dense"])
+    results = [study.compare(model, model, sc.load_task("ioi", model, 2))] * 2
+    study.publish(sc.plot(results), results)
+    record = json.loads((tmp_path / "mine.json").read_text())
+    assert record["parameters"]["n_prompts"] == 2
+    assert [model["name"] for model in record["models"]] == ["tiny"]
+    assert list(record["headline"]["panels"]) == ["IOI", "IOI (2)"]
+    assert set(pd.read_csv(tmp_path / "mine.csv")["model"]) == {"tiny", "tiny (2)"}
+    variables["n_prompts"] = "two"
+    with pytest.raises(sc.InputError, match="whole number"):
+        study.publish(sc.plot(results), results)
+
+
+def test_the_manuals_own_notebook_runs_and_is_costed(folders, tmp_path, capsys):
+    page = (tiny.ROOT / "docs" / "notebooks.md").read_text()
+    cells = [
+        nbformat.v4.new_code_cell(code) for code in re.findall(r"```python\n(.*?)```", page, re.S)
+    ]
+    cells[0].metadata.tags, cells[2].metadata.tags = ["parameters"], ["costs"]
+    language = {"language_info": {"name": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=language), tmp_path / "own.ipynb")
+    values = {"dense": folders[0], "sparse": folders[1], "n_prompts": 2, "force": True}
+    assert figures([str(tmp_path / "own.ipynb")], tmp_path / "out", **values) == 0
+    assert written(tmp_path / "out", "own") >= {".png", ".csv", ".json", ".ipynb"}
+    assert main(["figures", str(tmp_path / "own.ipynb"), "--dry-run", "-p", "n_prompts", "9"]) == 0
+    assert "FLOP" in capsys.readouterr().out

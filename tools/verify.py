@@ -83,6 +83,12 @@ def derived(figure: Figure) -> Iterator[Check]:
         numbers = figure.table.select_dtypes("number")
         yield "rows", pd.DataFrame(figure.headline["rows"])[numbers.columns], numbers
         yield "ratios", numbers["ratio"], numbers["dense"] / numbers["sparse"]
+    if figure.name == "mechanism":
+        for stored in figure.headline["sizes"]:
+            rows = figure.table[figure.table["task"] == stored["task"]]
+            sizes = rows.pivot_table("size", "prompt", "model", sort=False).dropna()
+            typical = np.exp(np.log(sizes).mean())[rows["model"].unique()]
+            yield f"{stored['task']}, sizes", [stored["dense"], stored["sparse"]], typical
     for panel, stored in figure.headline.get("panels", {}).items():
         if figure.name == "head_statistics":
             layers = figure.table[figure.table["model"] == panel].groupby("layer")
@@ -176,7 +182,16 @@ def robustness(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     yield task.title, figure.table[figure.table["choice"] == task.title][found.columns], found
 
 
-SAMPLES = [explained_effect, cumulative_mass, head_statistics, circuits, robustness]
+def mechanism(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
+    """That the stored traces of the first prompt explain what they are said to."""
+    prompt = [figure.given[name] for name in ("clean", "corrupt", "answer", "wrong_answer")]
+    for model, stored in zip(figure.models(), figure.headline["typed"], strict=True):
+        edges = pd.DataFrame(stored["places"], columns=["layer", "head", "query", "key"])
+        found = sc.trace(model, *prompt, edges=edges)
+        yield model.name, [stored["edges"], stored["explained"]], [len(found), found.explained]
+
+
+SAMPLES = [explained_effect, cumulative_mass, head_statistics, mechanism, circuits, robustness]
 
 
 def failures(folder: Path, seed: int | None) -> Iterator[str]:
@@ -202,7 +217,9 @@ if __name__ == "__main__":
     parser.add_argument("--figures", type=Path, default=tables.ROOT / "figures")
     parser.add_argument("--seed", type=int, default=0, help="chooses the sample")
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*(cannot do|carry none of|nothing to explain)")  # of a single prompt
+    warnings.filterwarnings(
+        "ignore", ".*(cannot do|carry none of|nothing to explain)"
+    )  # of a single prompt
     wrong = [f"{page.name}: a table differs from the results." for page in tables.outdated()]
     wrong += failures(args.figures, args.seed)
     print("\n".join(wrong) or "Every check passed.")

@@ -100,7 +100,7 @@ def _compare(args: argparse.Namespace) -> None:
     result = claims.checked_compare(
         *models, _task(args, models[0]), args.force, cache=cache, **options
     )
-    price = claims.price(*models, cache)
+    price = {"text": "The loss was not measured."} if args.no_loss else claims.price(*models, cache)
     figure = explained_effect_figure([result], claims.explained_caption([result], [price["text"]]))
     headline = {"panels": {result.title: result.summary() | {"price": price}}}
     parameters = {key: value for key, value in vars(args).items() if key != "run"}
@@ -111,7 +111,30 @@ def _compare(args: argparse.Namespace) -> None:
     if ranks.is_first():
         table = pd.DataFrame([curve.summary(args.threshold) for curve in result.curves])
         print(table.round(3).to_string(index=False), result, price["text"], sep="\n")
+        for curve in result.curves:
+            heads = curve.heads(args.threshold).itertuples()
+            named = ", ".join(f"{h.layer}.{h.head} ({h.share:.0%})" for h in heads)
+            print(f"Heads of {curve.model}, with the share of prompts that keep each: {named}")
         print(f"Wrote {out / 'explained_effect'}.*")
+
+
+def _trace(args: argparse.Namespace) -> None:
+    from .analysis.tracing.trace import trace
+    from .models.loading import load_model
+    from .report import publishing
+    from .storage.files import writable_folder
+    from .tasks.loading import typed_pair
+
+    out, traces, sources = writable_folder(args.out), [], []
+    for name in args.models:
+        model = load_model(name, device=args.device, dtype=args.dtype)
+        task = typed_pair(model, args.clean, args.corrupt, args.answer, args.wrong_answer)
+        traces.append(trace(model, task, threshold=args.threshold, ablation=args.ablation))
+        sources.append(publishing.provenance(model))
+        print(traces[-1], traces[-1].edges.head(12).round(3).to_string(index=False), sep="\n")
+    parameters = {key: value for key, value in vars(args).items() if key != "run"}
+    publishing.publish_traces("trace", out, traces, parameters, sources)
+    print(f"Wrote {out / 'trace'}.*")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -188,6 +211,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--ranking", default="per-prompt", help="per-prompt, signed, iterative, random or gradient")
     add("--ablation", default="corrupt", help="corrupt, mean, position-mean or zero")
     add("--grid", type=int, help="evaluate about this many k, then refine the crossing")
+    add("--no-loss", action="store_true", help="skip measuring the models' density and loss")
+
+    add = command(_trace, "draw the attention edges that explain one prompt pair", loading)
+    add("models", nargs="+", metavar="MODEL")
+    add("--clean", metavar="TEXT", required=True, help="the prompt")
+    add("--corrupt", metavar="TEXT", required=True, help="as many tokens, with another answer")
+    add("--answer", help="default: the clean prompt's top token")
+    add("--wrong-answer", help="default: the corrupt prompt's top token")
+    add("--threshold", type=float, default=0.9)
+    add("--ablation", default="corrupt", help="corrupt, or zero for the whole computation")
+    add("--out", metavar="DIR", default="runs/trace")
 
     add = command(_check, "read a task and score a model on it", loading, reading)
     add("task", metavar="NAME_OR_FILE")

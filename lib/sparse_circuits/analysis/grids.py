@@ -20,12 +20,18 @@ def refined(
     measure: Callable[[np.ndarray], np.ndarray],
     threshold: float,
     points: int,
+    lasting: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Add columns to `values` [prompt, len(x)] until neighbours bracket the mean's crossing."""
+    """Add columns to `values` [prompt, len(x)] until neighbours bracket the mean's crossing.
+
+    The `lasting` crossing is the one after which the mean stays, and is bracketed to within 5%.
+    """
     while True:
-        at = max(1, int((values.mean(0) >= threshold - ROUNDING).argmax()))
+        reached = values.mean(0) >= threshold - ROUNDING
+        reached = np.logical_and.accumulate(reached[::-1])[::-1] if lasting else reached
+        at = max(1, int(reached.argmax()))
         between = np.setdiff1d(np.linspace(x[at - 1], x[at], points).round().astype(int), x)
-        if not len(between):
+        if not len(between) or (lasting and x[at] <= 1.05 * x[at - 1]):
             return x, values
         x = np.insert(x, at, between)
         values = np.hstack([values[:, :at], measure(between), values[:, at:]])

@@ -12,38 +12,62 @@ from ..results.graph import Circuit, Evaluation, Graph, MibScores
 from ..results.heads import Effects, Scores
 from ..results.mass import Link, Mass
 from ..results.quality import Quality
-from . import curves, heads, wiring
-from .style import draw_numbers, figure_of, panels, styled
+from ..results.traces import Patterns, Trace, Traces
+from . import curves, effects, forest, heads, patterns, traces, training, wiring
+from .style import captioned, draw_numbers, panels, styled
 
-# For each kind of result, most specific first: how to draw it, and in what size.
-DRAWINGS: list[tuple[Any, Any, tuple[float, float]]] = [
-    (Comparison, curves.draw_comparison, (5.2, 3.8)),
-    (Curve, curves.draw_curve, (5.2, 3.8)),
-    (Mass, curves.draw_mass, (5.2, 3.8)),
-    (Effects, heads.draw_effects, (5.4, 4.2)),
-    (Scores, heads.draw_scores, (5.2, 3.2)),
-    (Link, wiring.draw_link, (9, 4.2)),
-    (Circuit, wiring.draw_circuit, (10, 7)),
-    (Graph, wiring.draw_scores, (6, 5)),
-    (Quality | Evaluation | MibScores, draw_numbers, (4, 1.4)),
-]
-TABLES = {  # by a column that only that table has
+# A kind of result is a class, or for a table a column that only it has. The first match counts.
+PANELS: dict[Any, tuple[Any, tuple[float, float]]] = {  # how to draw one, and in what size
+    Comparison: (curves.draw_comparison, (5.2, 3.8)),
+    Curve: (curves.draw_curve, (5.2, 3.8)),
+    Mass: (curves.draw_mass, (5.2, 3.8)),
+    Effects: (effects.draw_effects, (5.4, 4.4)),
+    Scores: (heads.draw_scores, (5.2, 3.2)),
+    Trace: (traces.draw_trace, (6, 5)),
+    Link: (wiring.draw_link, (9, 4.2)),
+    Circuit: (wiring.draw_circuit, (10, 7)),
+    Graph: (wiring.draw_scores, (6, 5)),
+    Quality | Evaluation | MibScores: (draw_numbers, (4, 1.4)),
     "output_space": (heads.draw_statistics, (6, 4)),
     "suppression": (heads.draw_relation, (5.4, 4.2)),
     "saliency": (heads.draw_saliency, (7, 6)),
     "share": (heads.draw_shares, (5.4, 4.2)),
+    "skill": (training.draw_skills, (7, 4.6)),
+}
+FIGURES: dict[Any, Any] = {  # how to draw a list of them as a whole figure
+    Comparison: curves.explained_effect_figure,
+    Mass: curves.masses_figure,
+    Effects: effects.effects_figure,
+    Trace: traces.trace_figure,
+    Traces: traces.sizes_figure,
+    Patterns: patterns.heads_figure,
+    "output_space": heads.head_statistics_figure,
+    "suppression": lambda frames: heads.relation_figure(*frames),
+    "verdict": lambda frames: forest.forest_figure(*frames),
+    "multiplier": training.logs_figure,
+    "gap": lambda frames: training.density_figure(pd.concat(frames, ignore_index=True)),
 }
 
 
+def _find(drawings: dict[Any, Any], result: Any) -> Any:
+    columns = result.columns if isinstance(result, pd.DataFrame) else ()
+    kinds = (k for k in drawings if (k in columns if isinstance(k, str) else isinstance(result, k)))
+    return drawings.get(next(kinds, None))
+
+
 @styled
-def plot(result: Any, ax: Axes | None = None) -> Figure:
-    """Draw any result, on `ax` or in a new figure."""
-    found = [(draw, size) for kind, draw, size in DRAWINGS if isinstance(result, kind)]
-    if isinstance(result, pd.DataFrame):
-        found = [drawing for column, drawing in TABLES.items() if column in result]
-    if not found:
-        raise InputError(f"Cannot plot this {type(result).__name__}. Give an analysis's result.")
-    draw, size = found[0]
-    ax = ax or panels(1, *size)[0]
-    draw(result, ax)
-    return figure_of(ax)
+def plot(result: Any, ax: Axes | None = None, *, caption: str = "", **options: Any) -> Figure:
+    """Draw any result, on `ax` or in a new figure. A list of results makes a figure of panels."""
+    is_list = isinstance(result, list | tuple) and len(result) > 0
+    results = list(result) if is_list else [result]
+    panel, whole = _find(PANELS, results[0]), _find(FIGURES, results[0])
+    if whole and ax is None and (is_list or not panel or isinstance(result, Trace)):
+        return captioned(whole(results, **options).axes[0], caption)
+    if not panel or (is_list and ax):
+        where = " on one given axes" if ax else ""
+        raise InputError(f"Cannot plot this {type(result).__name__}{where}. Give a result.")
+    draw, size = panel
+    axes = [ax] if ax else panels(len(results), *size)
+    for each, place in zip(results, axes, strict=True):
+        draw(each, place, **options)
+    return captioned(axes[0], caption)

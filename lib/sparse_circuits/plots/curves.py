@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator
 
-from ..results.curves import Comparison, Curve
+from ..results.curves import Comparison, Curve, distinct
 from ..results.graph import FaithfulnessCurve
-from ..results.heads import EffectCurve
+from ..results.heads import GainCurve
 from ..results.mass import Mass
 from .style import (
     BLUE,
@@ -50,8 +50,9 @@ def draw_curve(
     ax.update_datalim([(curve.x[-1], y) for y in reach], updatex=False)
     if is_log:
         log_x(ax)
-    if isinstance(curve, EffectCurve):
-        ax.set(xlabel="Number of Heads Kept", ylabel="Explained Effect")
+    if isinstance(curve, GainCurve):
+        kept = f"Number of {curve.unit.title()} Kept" + " (log scale)" * is_log
+        ax.set(xlabel=kept, ylabel="Explained Effect")
     elif isinstance(curve, FaithfulnessCurve):
         ax.set(xlabel="Circuit Edges Kept (log scale)", ylabel="Faithfulness")
     else:
@@ -133,7 +134,7 @@ def draw_mass(mass: Mass, ax: Axes) -> None:
 def explained_effect_figure(results: Sequence[Comparison[Any]], caption: str = "") -> Figure:
     """A panel for each task. A second pair of models takes green and pink."""
     axes = panels(len(results), 4.6 if len(results) < 3 else 3.5, 3.7, sharey=True)
-    for result, ax in zip(results, axes, strict=True):
+    for result, ax in zip(distinct(results), axes, strict=True):
         is_first_pair = result.dense.model == results[0].dense.model
         draw_comparison(result, ax, (BLUE, TAN) if is_first_pair else (GREEN, PINK))
     return captioned(axes[0], caption)
@@ -157,3 +158,9 @@ def cumulative_mass_figure(
         ax.grid(alpha=0.25)
     axes[0].legend().remove()
     return captioned(axes[0], caption)
+
+
+def masses_figure(masses: Sequence[Mass], threshold: float = 0.9) -> Figure:
+    """From the dense model's mass, the sparse model's, and perhaps a control's."""
+    dense, sparse, *control = masses
+    return cumulative_mass_figure(dense.against(sparse, threshold), *control[:1])

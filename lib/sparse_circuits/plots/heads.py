@@ -1,6 +1,6 @@
 """Drawings with a value for each head, and the head-statistics figure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ..results.heads import Effects, Scores
+from ..results.heads import Scores
+from .patterns import patterns_figure as patterns_figure  # copies of notebooks look for it here
 from .style import BLUE, HALO, ORANGE, TAN, captioned, figure_of, panels, plain, styled
 
 STATISTICS: dict[str, Any] = {  # column: label, colour, line, the least top of the axis
@@ -24,15 +25,6 @@ def _head_map(values: Any, ax: Axes, title: str, label: str, **colours: Any) -> 
     sns.heatmap(values, ax=ax, cbar_kws={"label": label}, **colours)
     ax.set(xlabel="head", ylabel="layer", title=plain(title))
     ax.tick_params(axis="y", rotation=0)
-
-
-def draw_effects(effects: Effects, ax: Axes) -> None:
-    mean, scores = effects.values.mean(0), effects.scores
-    label = f"{'estimated' if effects.is_estimate else 'mean'} effect ({effects.direction})"
-    limit = abs(mean).max() or 1
-    _head_map(
-        mean, ax, f"{scores.model}, {scores.task}", label, cmap="vlag", vmin=-limit, vmax=limit
-    )
 
 
 def draw_relation(frame: pd.DataFrame, ax: Axes, column: str = "score") -> None:
@@ -109,19 +101,4 @@ def relation_figure(frame: pd.DataFrame) -> Figure:
     axes = panels(2, 5, 4)
     for column, ax in zip(("score", "suppression"), axes, strict=True):
         draw_relation(frame, ax, column)
-    return figure_of(axes[0])
-
-
-@styled
-def patterns_figure(patterns: Mapping[str, np.ndarray], tokens: Sequence[str]) -> Figure:
-    """Attention patterns [query, key] side by side. A closed attention edge is left blank."""
-    labels = [plain(token) for token in tokens]
-    side = min(8, 1.8 + 0.2 * len(tokens))
-    axes = panels(len(patterns), side + 0.4, side)
-    for (title, pattern), ax in zip(patterns.items(), axes, strict=True):
-        shown = np.where(pattern == 0, np.nan, pattern)
-        options: dict[str, Any] = {"xticklabels": labels, "yticklabels": labels, "ax": ax}
-        sns.heatmap(shown, cmap="crest", vmin=0, vmax=1, cbar=ax is axes[-1], **options)
-        ax.set(xlabel="key", ylabel="query", title=plain(title))
-        ax.tick_params(labelsize=9, length=0)
     return figure_of(axes[0])

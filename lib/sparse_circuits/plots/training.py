@@ -1,13 +1,14 @@
 """Drawings of training: a run's log, and what sparsity costs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 import seaborn as sns
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
-from .style import figure_of, log_x, panels, plain, styled
+from .style import BLUE, TAN, figure_of, log_x, panels, plain, styled
 
 LOGGED = {"density": "Density", "loss_gap": "Loss above dense (nats)", "multiplier": "Multiplier"}
 
@@ -42,3 +43,22 @@ def against_density_figure(frame: pd.DataFrame, columns: Mapping[str, str]) -> F
         ax.set(xlabel="Density (log scale)", ylabel=label)
         sns.despine(ax=ax)
     return figure_of(axes[0])
+
+
+def logs_figure(logs: Sequence[pd.DataFrame], names: Sequence[str] = ()) -> Figure:
+    return log_figure(dict(zip(names or map(str, range(1, len(logs) + 1)), logs, strict=True)))
+
+
+def density_figure(frame: pd.DataFrame) -> Figure:
+    labels = {"ratio": "IOI ratio", "gap": "Loss above dense (nats)"}
+    return against_density_figure(frame, {k: label for k, label in labels.items() if k in frame})
+
+
+def draw_skills(frame: pd.DataFrame, ax: Axes) -> None:
+    names = frame["skill"] + frame["rehearsed"].map({True: " (rehearsed)", False: ""})
+    if "kept" in frame:
+        ax.axvline(1, color=BLUE, linewidth=1)
+    ax.barh(names, frame.get("kept", frame["effect"]), color=TAN)
+    ax.set_xlabel("Effect, as a share of the dense model's" if "kept" in frame else "Effect")
+    ax.invert_yaxis()
+    sns.despine(ax=ax)

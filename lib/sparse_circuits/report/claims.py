@@ -1,18 +1,20 @@
 """What may be said of a result: its doubts, its price in loss, and the published value."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
 
-from ..analysis.patching.explained import compare
+from ..analysis.comparing import compare
 from ..analysis.quality import measure
 from ..analysis.scoring import score_task
 from ..errors import InputError
 from ..models.model import Model
 from ..results.curves import Comparison, distinct
+from ..results.graph import Circuit
 from ..results.heads import EffectCurve
+from ..results.traces import Traces
 from ..storage.files import DATA, PathLike, read_json
 from ..tasks.task import Task
 
@@ -98,3 +100,27 @@ def stand_ins(figure: str, names: Sequence[str]) -> list[str]:
     """A sentence for each model that takes the place of a published one."""
     known = PUBLISHED.get(figure, {}).get("stand_ins", {})
     return [f"{name} stands in for {known[name]}." for name in names if name in known]
+
+
+def published_heads(*results: Traces) -> pd.DataFrame:
+    """For each published IOI head, its role and the share of each model's traces that have it."""
+    known, rows = PUBLISHED["ioi_heads"], {}
+    if (results[0].model, results[0].title) == (known["model"], "IOI"):
+        shares = {r.model: r.heads().set_index(["layer", "head"])["share"] for r in results}
+        for role, names in known["classes"].items():
+            for layer, head in (map(int, name[1:].split(".h")) for name in names):
+                found = {model: share.get((layer, head), 0.0) for model, share in shares.items()}
+                rows[f"{layer}.{head}"] = {"role": role} | found
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def published_roles(task: str, circuits: Mapping[str, Circuit]) -> pd.DataFrame:
+    """How many of the published IOI heads of each role are in each circuit."""
+    known, columns = PUBLISHED["ioi_heads"], {}
+    for name, circuit in circuits.items():
+        if circuit.model.removeprefix("Sparse ") == known["model"] and task == "IOI":
+            ours = {node for node in circuit.nodes if node.startswith("a")}
+            found = {f"{k}, of {len(h)}": len(ours & set(h)) for k, h in known["classes"].items()}
+            totals = {"published heads, of 26": sum(found.values()), "all heads": len(ours)}
+            columns[name] = found | totals
+    return pd.DataFrame(columns)

@@ -44,7 +44,8 @@ def run_folder(cache: str, dense: Model, settings: Mapping[str, Any]) -> Path:
 
 def as_html(text: object) -> str:
     """A paragraph in which `text` stays text."""
-    return f'<p class="mathjax_ignore tex2jax_ignore">{html.escape(str(text))}</p>'
+    look = 'class="mathjax_ignore tex2jax_ignore" style="white-space: pre-wrap; line-height: 1.5"'
+    return f"<p {look}>{html.escape(str(text))}</p>"
 
 
 def tell(*sentences: object) -> None:

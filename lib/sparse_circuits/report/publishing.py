@@ -15,6 +15,8 @@ from matplotlib.figure import Figure
 from .. import __version__, ranks
 from ..models.hardware import device_name
 from ..models.model import Model
+from ..plots import plot
+from ..results.traces import Trace
 from ..storage.files import (
     STAGING,
     PathLike,
@@ -84,6 +86,18 @@ def publish(
         write_table(scratch / f"{name}.csv", table)
         record["csv_sha256"] = checksum(scratch / f"{name}.csv")
         write_json(scratch / f"{name}.json", _finite(record))
+
+
+def publish_traces(
+    name: str,
+    out: PathLike,
+    traces: Sequence[Trace],
+    parameters: Mapping[str, Any],
+    models: Sequence[Mapping[str, Any]],
+) -> None:
+    table = pd.concat(trace.edges.assign(model=trace.model) for trace in traces)
+    headline = {"traces": [trace.summary() for trace in traces]}
+    publish(name, out, plot(traces), table, headline, parameters, models)
 
 
 def output_folder(out: PathLike) -> Path:

@@ -12,7 +12,7 @@ from ..models.loading import load_model, load_pair
 from ..models.model import Model
 from ..models.sources import adapter_folder
 from ..results.curves import Comparison, distinct
-from ..results.heads import EffectCurve
+from ..results.heads import GainCurve
 from ..results.ratios import ratio_table
 from ..storage.files import writable_folder
 from ..storage.tables import write_table
@@ -38,6 +38,8 @@ class Study:
     """
 
     published = claims.PUBLISHED
+    published_heads = staticmethod(claims.published_heads)
+    published_roles = staticmethod(claims.published_roles)
     tell = staticmethod(notebook.tell)
     verdict = staticmethod(claims.verdict)
     ratio_table = staticmethod(ratio_table)
@@ -100,6 +102,33 @@ class Study:
         """A sentence for each loaded model that takes the place of a published one."""
         return " ".join(claims.stand_ins(self.name, [source["name"] for source in self.models]))
 
+    def caption(self, results: Sequence[Comparison[Any]]) -> str:
+        """What a figure of `results` shows, with each sparse model's price and any doubts."""
+        first, prices = results[0], {r.sparse.model: r.price for r in results if r.price}
+        parts = [
+            f"{name}: density {p['density']:.2%}, loss {p['loss'] - p['dense_loss']:+.2f} nats."
+            for name, p in prices.items()
+            if "density" in p
+        ]
+        parts += [
+            self.stand_ins(),
+            f"Small type: {first.dense.unit} needed for {first.threshold:g}, dense / sparse.",
+            "Bands: 95% intervals over prompts.",
+            *(
+                doubt
+                for r in results
+                for curve in r.curves
+                for doubt in getattr(curve, "doubts", ())
+            ),
+        ]
+        return " ".join(filter(None, parts))
+
+    def explorer(self) -> Any:
+        """The explorer's widget, with its panels `.traces` and `.heads`."""
+        from .explorer import Tabs  # only this needs ipywidgets
+
+        return Tabs(self.parameters)
+
     def training_folder(self, dense: Model, **settings: Any) -> Path:
         """A folder in the cache, which other weights, settings or code do not share."""
         return notebook.run_folder(self["cache"], dense, settings)
@@ -123,7 +152,7 @@ class Study:
             results = distinct(results)
             table = pd.concat(result.to_frame() for result in results)
             headline = {"panels": {result.title: result.summary() for result in results}} | headline
-            curves = [(r.title, c) for r in results for c in r.curves if isinstance(c, EffectCurve)]
+            curves = [(r.title, c) for r in results for c in r.curves if isinstance(c, GainCurve)]
             if curves:
                 by_prompt = pd.concat(curve.by_prompt().assign(panel=t) for t, curve in curves)
                 write_table(self.path("prompts.csv"), by_prompt)

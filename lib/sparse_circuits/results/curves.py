@@ -77,6 +77,10 @@ class Curve:
             reached = np.logical_and.accumulate(reached[..., ::-1], -1)[..., ::-1]
         return np.where(reached.any(-1), self.x[reached.argmax(-1)], np.nan)
 
+    def against(self, sparse: Any, title: str, threshold: float = 0.9, **options: Any) -> Any:
+        """The `Comparison` of this curve with one of `sparse` on the same prompts."""
+        return Comparison(title, self, sparse, threshold, **options)
+
     def summary(self, threshold: float = 0.9) -> dict[str, Any]:
         return {
             "model": self.model,

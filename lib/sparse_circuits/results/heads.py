@@ -61,23 +61,37 @@ class Effects:
     values: np.ndarray  # [prompt, layer, head], then perhaps [pos]: patched minus unpatched
     is_estimate: bool = False  # from gradients, not from patching
     tokens: list[list[str]] = field(default_factory=list)  # of each prompt, if by position
+    site: str = "heads"  # otherwise the values are [prompt, layer, pos]
 
     def __repr__(self) -> str:
-        mean = (np.nansum(self.values, -1) if self.tokens else self.values).mean(0)
+        by_position = self.tokens and self.site == "heads"
+        mean = np.nanmean(np.nansum(self.values, -1) if by_position else self.values, 0)
+        joint = "." if self.site == "heads" else " at position "
         top = zip(*np.unravel_index(np.argsort(-abs(mean), None)[:5], mean.shape), strict=True)
-        heads = ", ".join(f"{layer}.{head} ({mean[layer, head]:+.3f})" for layer, head in top)
+        heads = ", ".join(f"{layer}{joint}{at} ({mean[layer, at]:+.3f})" for layer, at in top)
         kind = "Estimated effects" if self.is_estimate else "Effects"
         return f"{kind} in {self.scores.model} on {self.scores.task}, largest first: {heads}"
 
+    def important(self, share: float = 0.05) -> dict[str, float]:
+        """How many places, and how many layers and positions with one, an average prompt has.
+
+        A place counts if patching it alone moves the metric by `share` of the mean difference
+        between the clean and corrupt metric.
+        """
+        large = abs(self.values) >= share * abs((self.scores.clean - self.scores.corrupt).mean())
+        flat = large.reshape(*large.shape[:2], -1)
+        counts = {"places": flat.sum((1, 2)), "layers": flat.any(2).sum(1)}
+        if self.tokens:
+            counts["positions"] = large.reshape(len(large), -1, large.shape[-1]).any(1).sum(1)
+        return {name: float(count.mean()) for name, count in counts.items()}
+
 
 @dataclass(frozen=True, repr=False, eq=False)
-class EffectCurve(Curve):
+class GainCurve(Curve):
+    """The explained effect, against the number of heads or attention edges kept."""
+
     scores: Scores
-    ranks: np.ndarray  # [prompt, layer, head]: 0 for the head that is kept first
     gains: np.ndarray  # [prompt]: m_all - m_0
-    active: np.ndarray  # [prompt]: heads whose output differs between the two prompts
-    ranking: str
-    ablation: str
 
     @property
     def nothing_to_explain(self) -> str:
@@ -101,13 +115,6 @@ class EffectCurve(Curve):
             "prompts, or corrupt prompts that change the answer.",
         ]
 
-    def heads(self, threshold: float = 0.9) -> pd.DataFrame:
-        """The heads in the circuit at `threshold`, and the share of prompts that keep each."""
-        share = (self.ranks < self.needed(threshold)).mean(0)
-        layer, head = share.nonzero()
-        frame = pd.DataFrame({"layer": layer, "head": head, "share": share[layer, head]})
-        return frame.sort_values("share", ascending=False, kind="stable", ignore_index=True)
-
     def by_prompt(self) -> pd.DataFrame:
         """m_k - m_0 in the metric's own units: a row for each prompt, and a column for each k."""
         frame = pd.DataFrame(self.values * self.gains.mean(), columns=self.x)
@@ -119,5 +126,22 @@ class EffectCurve(Curve):
             "accuracy": self.scores.accuracy,
             "effect": float(self.gains.mean()),
             "share_through_heads": self.share,
-            "active_heads": float(self.active.mean()),
         }
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class EffectCurve(GainCurve):
+    ranks: np.ndarray  # [prompt, layer, head]: 0 for the head that is kept first
+    active: np.ndarray  # [prompt]: heads whose output differs between the two prompts
+    ranking: str
+    ablation: str
+
+    def heads(self, threshold: float = 0.9) -> pd.DataFrame:
+        """The heads in the circuit at `threshold`, and the share of prompts that keep each."""
+        share = (self.ranks < self.needed(threshold)).mean(0)
+        layer, head = share.nonzero()
+        frame = pd.DataFrame({"layer": layer, "head": head, "share": share[layer, head]})
+        return frame.sort_values("share", ascending=False, kind="stable", ignore_index=True)
+
+    def summary(self, threshold: float = 0.9) -> dict[str, Any]:
+        return super().summary(threshold) | {"active_heads": float(self.active.mean())}

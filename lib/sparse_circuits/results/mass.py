@@ -47,6 +47,10 @@ class Mass:
             Comparison("Heads", self.heads, sparse.heads, threshold),
         ]
 
+    def to_frame(self) -> pd.DataFrame:
+        curves = {"Edges": self.edges, "Heads": self.heads}
+        return pd.concat(curve.to_frame().assign(panel=panel) for panel, curve in curves.items())
+
     def summary(self, dense: "Mass", threshold: float = 0.9) -> dict[str, Any]:
         row: dict[str, Any] = {
             "model": self.model,

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ..errors import InputError, check_choice, check_count, warn
 from ..models.model import Model, check_model
+from ..progress import say
 from ..storage.files import DATA, read_json
 from ..storage.tables import MAX_ROWS, Row
 from .cells import BadRow
@@ -113,6 +114,33 @@ def _with_answers(rows: list[Row], given: set[str], where: str, is_by_year: bool
     else:
         unused = {"label"} if answer else set()
     return [(place, {k: v for k, v in row.items() if k not in unused}) for place, row in rows]
+
+
+def typed_pair(
+    model: Model, clean: str, corrupt: str | None, answer: str | None, wrong_answer: str | None
+) -> Task:
+    """One pair. A missing answer is the clean prompt's top token, and a wrong one the corrupt's."""
+    row: dict[str, Any] = {"clean": clean, "corrupt": corrupt}
+    try:
+        bare = RowReader(model, True, False, True)(row)
+        for name, word, side in (
+            ("answer", answer, "clean"),
+            ("wrong_answer", wrong_answer, "corrupt"),
+        ):
+            if word:
+                row[f"{name}s"] = word
+                continue
+            top = row[f"{name}_ids"] = int(model.logits(getattr(bare, side))[0, -1].argmax())
+            say(
+                f"No {name.replace('_', ' ')} was given, so it is {model.pieces([top])[0]!r}, "
+                f"the top token of {model.name} on the {side} prompt."
+            )
+        if row.get("answer_ids", -1) == row.get("wrong_answer_ids"):
+            raise BadRow("both prompts have the same top token, so there is nothing to explain")
+        pair = RowReader(model, True, True, False)(row)
+    except BadRow as problem:
+        raise InputError(f"This prompt pair cannot be used: {problem}") from None
+    return Task("typed pair", "Typed Pair", (pair,), "logit-diff", True, model.vocabulary_digest)
 
 
 def swap_subject(ioi: Task, model: Model) -> Task:

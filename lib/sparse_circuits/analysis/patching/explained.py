@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError, check_choice, check_share
-from ...models.model import Model, check_same_tokens
-from ...results.curves import Comparison
+from ...models.model import Model
 from ...results.heads import NO_EFFECT, EffectCurve
 from ...storage.files import PathLike
-from ...tasks.task import Task, check_fit
+from ...tasks.task import Task
 from ..chunks import Arrays, stacked
 from ..entry import analysis
 from ..grids import geometric, refined
@@ -146,16 +145,3 @@ def explained_effect(
     )
     warn_of(curve.doubts)
     return curve
-
-
-@analysis(explained_flops)
-def compare(
-    dense: Model, sparse: Model, task: Task, threshold: float = 0.9, **options: Any
-) -> Comparison[EffectCurve]:
-    """Two models' curves on the same prompts. `options` are those of `explained_effect`."""
-    check_same_tokens(dense, sparse)
-    check_fit(sparse, task)
-    first, second = (
-        explained_effect(model, task, threshold=threshold, **options) for model in (dense, sparse)
-    )
-    return Comparison(task.title, first, second, threshold)

@@ -1,0 +1,1 @@
+"""Single attention edges: running a model with only some live, and finding the few that matter."""

@@ -1,0 +1,115 @@
+"""Traces: the attention edges that explain one prompt pair, and summaries over many."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError
+from .curves import FEWEST_PROMPTS, interval_of, resampling
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Trace:
+    model: str
+    tokens: list[str]  # of the clean prompt
+    corrupt_tokens: list[str]
+    answer: str  # what the metric compares, in words
+    edges: pd.DataFrame  # layer, head, query, key, query_token, key_token, open, effect
+    explained: float  # measured with only those attention edges live
+    metrics: dict[str, float]  # with `all` attention edges live, with `none`, and with the `trace`
+
+    def __len__(self) -> int:
+        return len(self.edges)
+
+    def __repr__(self) -> str:
+        count = f"{len(self):,} attention edge{'s' * (len(self) != 1)}"
+        return (
+            f"{self.model}: with {count} live, {self.explained:.0%} of {self.answer} is explained."
+        )
+
+    @property
+    def heads(self) -> list[tuple[int, int]]:
+        """Each (layer, head) in the trace, the one with the largest effects first."""
+        sizes = self.edges["effect"].abs().groupby([self.edges["layer"], self.edges["head"]]).sum()
+        return sizes.sort_values(ascending=False, kind="stable").index.tolist()
+
+    def summary(self) -> dict[str, Any]:
+        found = {"edges": len(self), "explained": self.explained, "metrics": self.metrics}
+        places = self.edges[["layer", "head", "query", "key"]].to_numpy().tolist()
+        return {"model": self.model, "answer": self.answer, **found, "places": places}
+
+    def describe(self, count: int = 3) -> str:
+        """The strongest attention edges, as sentences."""
+        return " ".join(
+            f"Head {edge.layer}.{edge.head} {'reads' if edge.open else 'no longer reads'} "
+            f"{edge.key_token!r} from {edge.query_token!r} ({edge.effect:+.0%})."
+            for edge in self.edges.head(count).itertuples()
+        )
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Traces:
+    """A trace for each prompt of a task, or None where there was nothing to explain."""
+
+    model: str
+    title: str
+    prompts: Sequence[tuple[int, ...]]
+    each: list[Trace | None]
+
+    def __repr__(self) -> str:
+        found = self.sizes[np.isfinite(self.sizes)]
+        typical = f", with a median of {np.median(found):g} attention edges" if len(found) else ""
+        return f"{self.model} on {self.title}: {len(found)} of {len(self.each)} traced{typical}."
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.array([np.nan if trace is None else len(trace) for trace in self.each])
+
+    def heads(self) -> pd.DataFrame:
+        """Each head, and the share of the traces that it is in."""
+        traces = [trace for trace in self.each if trace is not None]
+        used = pd.DataFrame([head for t in traces for head in t.heads], columns=["layer", "head"])
+        return (used.value_counts() / len(traces)).rename("share").reset_index()
+
+    def paired(self, sparse: "Traces") -> list[list[Trace]]:
+        """This model's trace and that of `sparse`, for each prompt that has both."""
+        if self.prompts != sparse.prompts:
+            raise InputError("These traces are of different prompts. Give both models the same.")
+        both = zip(self.each, sparse.each, strict=True)
+        pairs = [[a, b] for a, b in both if a is not None and b is not None]
+        if not pairs:
+            raise InputError(f"No prompt of {self.title} has a trace in both models. Use others.")
+        return pairs
+
+    def against(self, sparse: "Traces") -> dict[str, Any]:
+        """Geometric mean sizes over those prompts, and their ratio, with 95% intervals."""
+        logs = np.log([[len(a), len(b)] for a, b in self.paired(sparse)])
+        logs = np.column_stack([logs, logs[:, 0] - logs[:, 1]])
+        ends = np.exp(interval_of(resampling(len(logs)) @ logs / len(logs)))
+        ends *= 1 if len(logs) >= FEWEST_PROMPTS else np.nan
+        row: dict[str, Any] = {"task": self.title, "prompts": len(logs)}
+        names = ("dense", "sparse", "ratio")
+        for name, value, low, high in zip(names, np.exp(logs.mean(0)), *ends, strict=True):
+            row |= {name: value, f"{name}_low": low, f"{name}_high": high}
+        return row
+
+    def to_frame(self) -> pd.DataFrame:
+        explained = [np.nan if trace is None else trace.explained for trace in self.each]
+        columns = {"task": self.title, "model": self.model, "size": self.sizes}
+        return pd.DataFrame(columns | {"explained": explained}).reset_index(names="prompt")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Patterns:
+    """Some heads' attention on one prompt."""
+
+    model: str
+    tokens: list[str]
+    heads: list[tuple[int, int]]
+    values: np.ndarray  # [head, query, key]
+
+    def __repr__(self) -> str:
+        return f"{self.model}: the patterns of {len(self.heads)} heads on {len(self.tokens)} tokens"
