@@ -12,7 +12,11 @@ PROMPTS = 3
 dense = sc.load_model("gpt2")
 models = {"dense": dense, "sparse": sc.load_model("sparse-gpt2", base=dense)}
 drawn = sc.load_task("ioi", dense, n=40)
-of_20 = [drawn[i] for i, pair in enumerate(drawn.pairs) if len(pair.clean) == 20][:PROMPTS]
+sides = ("clean", "corrupt")
+of_19 = [pair.row for pair in drawn.pairs if len(pair.clean) == 19][:PROMPTS]
+longer = [row | {k: row[k].replace(" a long", " a very long") for k in sides} for row in of_19]
+of_20 = [sc.load_task([row], dense) for row in longer]
+assert [task.length for task in of_20] == [20] * PROMPTS
 rows = {}
 for name, model in models.items():
     seconds = [timed(lambda m=model, t=task: sc.trace(m, t))[0] for task in of_20]

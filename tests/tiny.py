@@ -154,3 +154,25 @@ def run_cells(notebook, values, times=1):
             if "parameters" in cell.metadata.get("tags", []):
                 variables |= {name: value for name, value in values.items() if name in variables}
     return variables
+
+
+def planted():
+    """Only heads 0.1 and 2.3 write anything. Each copies the first word towards the answer."""
+    hf = hf_model("gpt2", tie_word_embeddings=False)
+    mary, john = (tokenizer().encode(name)[0] for name in (" Mary", " John"))
+    for name, parameter in hf.named_parameters():
+        parameter.data.fill_(float("ln_" in name and name.endswith("weight")))
+    body = hf.transformer
+    body.wte.weight.data[:, 4:6] = torch.tensor([5.0, -5.0])
+    body.wte.weight.data[[mary, john], :2] = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+    for layer, head in [(0, 1), (2, 3)]:
+        body.h[layer].attn.c_attn.weight.data[0, 2 * WIDTH + 8 * head] = 1
+        body.h[layer].attn.c_proj.weight.data[8 * head, 2:4] = torch.tensor([1.0, -1.0])
+    hf.lm_head.weight.data[[mary, john], 2] = torch.tensor([1.0, -1.0])
+    model = sc.load_model(hf, tokenizer=tokenizer())
+    rows = [
+        {"clean": f" {a}{rest}", "corrupt": f" {b}{rest}", "answer": a, "wrong_answer": b}
+        for a, b in [("Mary", "John"), ("John", "Mary")]
+        for rest in (" went to", " gave a drink to")
+    ]
+    return model, sc.load_task(rows, model)

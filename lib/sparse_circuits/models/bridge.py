@@ -74,7 +74,7 @@ def boot(hf: Any, tokenizer: Any, network: Network | None) -> Any:
     for layer, block in enumerate(network.blocks if network else ()):
         if block.gate is not None:
             hooks = GateHooks(block)
-            bridge.add_perma_hook(f"blocks.{layer}.hook_in", hooks.read_input)
+            bridge.add_perma_hook(f"blocks.{layer}.ln1.hook_in", hooks.read_input)
             bridge.add_perma_hook(f"blocks.{layer}.attn.hook_attn_scores", hooks.read_scores)
             bridge.add_perma_hook(f"blocks.{layer}.attn.hook_pattern", hooks.close_edges)
             bridge.process_weights = functools.partial(_process_weights, bridge)

@@ -8,14 +8,18 @@ zero ablation. MLPs are recomputed.
 An attention edge's score is the metric's gradient for a mask on it, averaged over masks between
 all-off and the live set. In that gradient a gate is as soft as in training, so that it also sees
 effects that work by opening one.
+
+A position at which no live attention edge ends is the same in every run, so it is run only once.
 """
+
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...errors import check_choice
-from ...models.attention import ungrouped
+from ...models.attention import Layout, Projections, ungrouped
 from ...models.hardware import batch_size, in_batches
 from ...models.network import Network
 from ...models.sites import Tape
@@ -29,76 +33,108 @@ from ..runs import Runs
 class Messages(Runs):
     """A set of attention edges is an array of indices into `edges`, those that could matter."""
 
-    def __init__(self, network: Network, task: Task, pair: Pair, ablation: str) -> None:
+    def __init__(
+        self, network: Network, task: Task, pair: Pair, ablation: str, every: bool = False
+    ) -> None:
         check_choice("ablation of attention edges", ablation, ["corrupt", "zero"])
         start = pair.first_difference if ablation == "corrupt" else int(task.bos)
         super().__init__(network, task, [pair], start, ["pattern", "projections"])
         patterns = self.recorded.pop("pattern").stack(1)[:, :, 0]  # [side, layer, head, query, key]
         self.patterns = patterns[CLEAN]
         self.other_patterns = patterns[CORRUPT] * (ablation == "corrupt")
-        self.other_values = [
-            ungrouped(inputs.v[CORRUPT, 0], network.shape[1]).transpose(0, 1)
-            for inputs in self.recorded.pop("projections").values()
-        ]
-        # A gate that is closed on both prompts can still open in a run that mixes them, but a
-        # trace should be made of what one of the two prompts really does.
+        both = self.recorded.pop("projections").values()
+        heads = network.shape[1]
+        self.other_values = [ungrouped(p.v[CORRUPT, 0], heads).transpose(0, 1) for p in both]
+        # A gate that is closed on both prompts can still open in a run that mixes them. But a
+        # trace should be made of what one of the two really does, so those count only on request.
         could_matter = (self.patterns != 0) | (self.other_patterns != 0)
+        could_matter |= self.layout.visible & every
         could_matter[-1, :, :-1] = False  # after the last layer, only the last position is read
         self.edges = could_matter.flatten().nonzero()[:, 0]
-        self.none, self.all = self.metrics([np.arange(0)])[0], float(self.judge.baseline[0, CLEAN])
+
+        # Each layer's keys and values where a position is not run. They are the clean run's before
+        # `start`, and from there on those of the run with nothing live.
+        self.resting = dict(enumerate(inputs.at(slice(1)) for inputs in both))
+        rows, resting = torch.arange(self.patterns.shape[2], device=network.device), Tape()
+        self.none = float(self._metric(self._masks([np.arange(0)], rows), rows, resting))
+        self.resting, self.all = resting, float(self.judge.baseline[0, CLEAN])
 
     def places(self, chosen: np.ndarray) -> np.ndarray:
         """[edge, 4]: layer, head, query and key."""
-        flat = self.edges.cpu().numpy()[chosen]
-        return np.column_stack(np.unravel_index(flat, self.patterns.shape)) + np.array(
-            [0, 0, self.start, 0]
-        )
+        layer, head, row, key = np.unravel_index(self.edges.cpu()[chosen], self.patterns.shape)
+        return np.column_stack([layer, head, self.start + row, key])
 
-    def _masks(self, sets: list[np.ndarray]) -> Tensor:
+    def _rows(self, sets: list[np.ndarray]) -> Tensor:
+        """The positions, counted from `start`, that `sets` need run."""
+        queries, keys = self.patterns.shape[2:]
+        live = self.edges[np.unique(np.concatenate(sets))]
+        return torch.cat([live // keys % queries, live.new_tensor([queries - 1])]).unique()
+
+    def _masks(self, sets: list[np.ndarray], rows: Tensor) -> Tensor:
+        """[layer, run, 1, head, row, key]"""
         masks = self.patterns.new_zeros(len(sets), self.patterns.numel())
         for mask, chosen in zip(masks, sets, strict=True):
             mask[self.edges[chosen]] = 1
-        return masks.view(len(sets), 1, *self.patterns.shape)
+        return masks.view(len(sets), 1, *self.patterns.shape)[..., rows, :].movedim(2, 0)
 
-    def _metric(self, masks: list[Tensor]) -> Tensor:
-        """[run], from each layer's mask [run, 1, head, query, key]."""
-        gate_logits = Tape()
+    def _metric(self, masks: Any, rows: Tensor, keep: Tape | None = None) -> Tensor:
+        """Of each run, from each layer's mask."""
+        gate_logits, runs, (queries, keys, visible) = Tape(), len(masks[0]), self.layout
+
+        def among_resting(layer: int, fresh: Projections) -> Projections:
+            for name in ("k", "v", "key_term"):
+                if (resting := getattr(self.resting[layer], name)) is not None:
+                    resting = resting.expand(runs, *resting.shape[1:])
+                    whole = resting.index_copy(2, self.start + rows, getattr(fresh, name))
+                    fresh = fresh._replace(**{name: whole})
+            if keep is not None:
+                keep[layer] = fresh
+            return fresh
 
         def soften(layer: int, is_open: Tensor) -> Tensor:
             soft = gate_logits.pop(layer).sigmoid()
             return is_open + (soft - soft.detach())
 
         def add_others(layer: int, z: Tensor) -> Tensor:
-            others = (1 - masks[layer]) * self.other_patterns[layer]
+            others = (1 - masks[layer]) * self.other_patterns[layer, :, rows]
             return z + (others.to(z.dtype) @ self.other_values[layer]).transpose(-2, -3)
 
-        hooks = {"gate_logits": gate_logits, "open": soften} if masks[0].requires_grad else {}
-        embedded = self.embedded[:1].expand(len(masks[0]), -1, -1, -1)
-        states = self.states(embedded, pattern=lambda i, p: p * masks[i], z=add_others, **hooks)
-        return self.judge(states)[0]
+        states = self.network.run(
+            self.embedded[:1, :, rows].expand(runs, -1, -1, -1),
+            Layout(queries[:, rows], keys, visible[:, :, rows]),
+            projections=among_resting,
+            pattern=lambda layer, pattern: pattern * masks[layer],
+            z=add_others,
+            **({"gate_logits": gate_logits, "open": soften} if masks[0].requires_grad else {}),
+        )
+        return self.judge(states[:, :, -1].transpose(0, 1))[0]
 
     def metrics(self, sets: list[np.ndarray]) -> np.ndarray:
         """The metric with only each set live."""
 
         def work(part: slice) -> np.ndarray:
-            return as_array(self._metric(list(self._masks(sets[part]).unbind(2))))
+            rows = self._rows(sets[part])
+            return as_array(self._metric(self._masks(sets[part], rows), rows))
 
         size = batch_size(self.network.device, 8 * self.patterns.numel() + self._run_bytes)
         return np.concatenate(list(in_batches(work, len(sets), size)))
 
     def scores(self, live: np.ndarray, points: int) -> np.ndarray:
-        """Of every one of `edges`. Those of the live set add up to about its gain in the metric."""
-        levels, whole = (torch.arange(points) + 0.5) / points, self._masks([live])
+        """Of each of `edges` whose query is run. The live ones' add up to about their gain."""
+        levels, rows = (torch.arange(points) + 0.5) / points, self._rows([live])
+        whole, total = self._masks([live], rows), torch.zeros_like(self.patterns)
 
-        def work(part: slice) -> np.ndarray:
-            masks = levels[part].to(whole).view(-1, *[1] * 5) * whole
+        def work(part: slice) -> Tensor:
+            masks = levels[part].to(whole).view(-1, 1, 1, 1, 1) * whole
             with torch.enable_grad():
-                leaves = [mask.requires_grad_() for mask in masks.unbind(2)]
-                slopes = gradients(self._metric(leaves), leaves)
-            return as_array(torch.cat([slope.sum(0) for slope in slopes]).flatten()[self.edges])
+                leaves = [mask.requires_grad_() for mask in masks.unbind()]
+                slopes = gradients(self._metric(leaves, rows), leaves)
+            return torch.cat([slope.sum(0) for slope in slopes])
 
         each = 40 * self.patterns.numel() + len(self.patterns) * self._run_bytes
-        return np.sum([*in_batches(work, points, batch_size(whole.device, each))], 0) / points
+        for slopes in in_batches(work, points, batch_size(whole.device, each)):
+            total[:, :, rows] += slopes
+        return as_array(total.flatten()[self.edges]) / points
 
     @property
     def _run_bytes(self) -> int:

@@ -17,7 +17,7 @@ from .messages import Messages
 
 POINTS = 2  # masks over which a gradient is averaged
 MISSES = 3  # rounds in a row without a set that fits, after which the first step ends
-TRIALS = 500  # exact runs of the second step, times the positions that each one runs
+WORK = 20  # of the second step: exact runs times their positions, for each attention edge
 
 
 class Search:
@@ -44,16 +44,17 @@ class Search:
             strength = strength / 2 + abs(self.messages.scores(live, POINTS))
             order, before = np.argsort(-strength, kind="stable"), len(self.best)
             shares = [0.15, 0.4] if len(live) > 1000 else [0.65, 0.75, 0.87]
+            shares = [0.45, 0.7] if len(live) == len(strength) <= 1000 else shares  # the first cut
             sets = [order[: int(share * len(live))] for share in shares]
             self.explained(sets)
             live, misses = sets[0], misses + 1 if len(self.best) == before else 0
         return strength
 
     def _trim(self, strength: np.ndarray) -> None:
-        trials = max(30, TRIALS // self.messages.patterns.shape[2])
+        trials = max(24, WORK * min(len(self.best), 120) // self.messages.patterns.shape[2])
         while trials > 0:
             live = self.best[np.argsort(strength[self.best], kind="stable")]
-            tried = live[: max(8, trials // 2)]
+            tried = live[: max(8, min(60, trials // 2))]
             whole, *without = self.explained([live, *(live[live != edge] for edge in tried)])
             spare = tried[np.argsort(abs(without - whole), kind="stable")]
             counts = np.unique(np.geomspace(2, max(2, len(spare)), 6).astype(int))

@@ -96,7 +96,8 @@ def trace(
     check_fit(model, task)
 
     def work(pairs: Sequence[Pair]) -> list[Arrays]:
-        return [_find(Messages(model.network, task, p, ablation), threshold, edges) for p in pairs]
+        each = (Messages(model.network, task, p, ablation, edges is not None) for p in pairs)
+        return [_find(messages, threshold, edges) for messages in each]
 
     results = map_items(
         f"Tracing {task.name}, {model.name}",
