@@ -70,3 +70,15 @@ def test_two_runs_can_share_a_cache(tmp_path):
         first, second = pool.map(lambda _: sc.patch_heads(model, task, cache=tmp_path), range(2))
     np.testing.assert_allclose(first.values, second.values, atol=1e-9)
     assert len(list(tmp_path.iterdir())) == len(task)
+
+
+def test_the_key_follows_all_computing_code_and_none_of_its_prose(tmp_path):
+    def version(file, text):
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).write_text(text)
+        return chunks.code_version.__wrapped__(tmp_path)
+
+    first = version("results/curves.py", 'def f():\n    """Old."""\n    return 1\n')
+    assert version("results/curves.py", '"""New."""\n\ndef f():  # Why.\n    return (1)\n') == first
+    assert version("plots/curves.py", "colour = 2") == first
+    assert version("results/curves.py", "def f():\n    return 2\n") != first

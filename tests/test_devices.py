@@ -15,8 +15,11 @@ from sparse_circuits.analysis.circuits.masked import MaskedRun
 from sparse_circuits.analysis.patching import replay
 from sparse_circuits.models.adapters import Adapter
 from sparse_circuits.models.families import describe
+from sparse_circuits.models.hardware import pick_device
 from sparse_circuits.models.sampling import sample
 from sparse_circuits.models.sites import Tape
+from sparse_circuits.storage.texts import read_texts
+from sparse_circuits.training import precision
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -96,3 +99,66 @@ def test_training_on_cuda_follows_the_cpu(tmp_path):
     )
     assert cuda["density"] == pytest.approx(cpu["density"], rel=0.05)
     assert cuda["loss"] == pytest.approx(cpu["loss"], abs=0.02)
+
+
+def test_bfloat16_weights_train_without_fast_bfloat16(tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "has_fast_bf16", lambda device: False)
+    for rank in (2, None):
+        sparse = sc.sparsify(
+            tiny.load(dtype="bfloat16"), tmp_path / str(rank), steps=2, batch=2, rank=rank
+        )
+        assert np.isfinite(sparse.card["quality"]["loss"])
+
+
+def test_pythias_ungated_student_equals_its_exact_teacher(monkeypatch):
+    monkeypatch.setattr(precision, "has_fast_bf16", lambda device: True)
+    model = sc.load_model("pythia-70m", device="cpu")
+    ids = torch.tensor([model.encode(list(read_texts(None))[1])[:64]])
+    network = precision.working_copy(model)
+    student = Adapter(network, "budget", 1e4, 2).attached(network)
+    ours, theirs = (
+        x.log_softmax(-1) for x in (student.unembed(student.hidden(ids)), model.logits(ids))
+    )
+    assert (theirs.exp() * (theirs - ours)).sum(-1).mean() < 5e-3
+
+
+def test_bfloat16_logits_are_not_rounded():
+    model, ids = tiny.load(dtype="bfloat16"), torch.arange(5, 20)[None]
+    exact = model.network.hidden(ids).float() @ model.network.unembedding.float().T
+    torch.testing.assert_close(model.logits(ids), exact)
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_bfloat16_load_check_notices_missing_layers(monkeypatch, family, layers):
+    def cut_short(hf):
+        return replace(describe(hf), blocks=describe(hf).blocks[:layers])
+
+    monkeypatch.setattr("sparse_circuits.models.loading.describe", cut_short)
+    assert not sc.load_model(
+        tiny.hf_model(family), tokenizer=tiny.tokenizer(), dtype="bfloat16"
+    ).is_fast
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [("cuda", "cuda:1"), ("auto", "cuda:1"), ("cpu", "cpu")]
+)
+def test_each_process_takes_its_own_gpu_and_only_if_asked(monkeypatch, asked, given):
+    selected = []
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: selected.append(str(device)))
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    assert str(pick_device(asked)) == given
+    assert selected == [given] * (asked != "cpu")
+
+
+def test_free_memory_decides_neither_the_parts_of_an_attribution_nor_their_keys(
+    tmp_path, monkeypatch
+):
+    model = tiny.load()
+    task = sc.load_task("ioi", model, 23)
+    for size in (3, 50):
+        monkeypatch.setattr(attribution, "pairs_at_once", lambda *_, size=size: size)
+        sc.attribute_edges(model, task, "eap", cache=tmp_path)
+        assert len(list(tmp_path.iterdir())) == 2

@@ -8,19 +8,29 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import nbformat
+import numpy as np
+import pandas as pd
 import pytest
 
 import sparse_circuits as sc
+import tiny
 from sparse_circuits.report.explorer import TYPED, Explorer
 from sparse_circuits.report.parameters import plan
+from sparse_circuits.report.trace_panel import TracePanel
 from sparse_circuits.storage.files import NOTEBOOKS
 
 
-def test_controls_redraw_and_a_mistake_hides_the_old_result(folders, tmp_path):
-    values = {"dense": folders[0], "sparse": folders[1], "force": True, "cache": str(tmp_path)}
-    explorer = Explorer(plan(["explore"], "quick", None, [])["explore"] | values)
+@pytest.fixture
+def parameters(folders, tmp_path):
+    values = {"dense": folders[0], "sparse": folders[1], "force": True, "out": str(tmp_path)}
+    return plan(["explore"], "quick", None, [])["explore"] | values | {"cache": str(tmp_path)}
+
+
+def test_controls_redraw_and_a_mistake_hides_the_old_result(parameters):
+    explorer = Explorer(parameters)
     curves, attention = explorer.curves.value, explorer.attention.value
     explorer.threshold.value = 0.5
     explorer.head.value = (explorer.head.value + 1) % 4
@@ -31,9 +41,47 @@ def test_controls_redraw_and_a_mistake_hides_the_old_result(folders, tmp_path):
     explorer.task.value, explorer.typed["corrupt"].value = TYPED, "<b>short"
     explorer.button.click()
     assert "unequal lengths" in explorer.status.value
+    assert "<b>" not in explorer.status.value
     assert explorer.results.layout.display == "none"
     with pytest.raises(sc.InputError):
         explorer.current()
+
+
+def test_an_interrupted_run_says_so_and_saves_nothing(parameters, monkeypatch):
+    def stop():
+        raise KeyboardInterrupt
+
+    explorer = Explorer(parameters)
+    monkeypatch.setattr(explorer, "analyse", stop)
+    explorer.button.click()
+    assert "was stopped" in explorer.status.value
+    assert explorer.save() is None
+
+
+def test_a_curve_that_falls_back_is_reported(parameters):
+    explorer = Explorer(parameters)
+    wavy = replace(explorer.result.dense, values=np.tile([0, 1, 0, *[1] * 10], (4, 1)))
+    explorer.result = replace(explorer.result, dense=wavy)
+    explorer.draw_curves()
+    assert "falls back, and stays up from 3 heads" in explorer.summary.value
+
+
+def test_switching_an_attention_edge_off_runs_the_model_without_it(parameters, tmp_path):
+    model, _ = tiny.planted()
+    model._hf.save_pretrained(tmp_path / "planted")
+    model.tokenizer.save_pretrained(tmp_path / "planted")
+    panel = TracePanel(parameters | dict.fromkeys(["dense", "sparse"], str(tmp_path / "planted")))
+    for field, text in zip(
+        panel.typed.values(), [" Mary went to", " John went to", "", ""], strict=True
+    ):
+        field.value = text
+    panel.run()
+    panel.off.value = True
+    assert [trace.explained for trace in panel.shown] == pytest.approx([1, 0.5], abs=0.05)
+    assert len(pd.read_csv(panel.save() / "trace.csv")) == 3
+    panel.off.value = False
+    assert len(panel.shown[1]) == 2
+    assert panel.save().name == "trace-2"
 
 
 @contextlib.contextmanager
@@ -69,7 +117,7 @@ def jupyter_lab(folder):
 
 
 @pytest.mark.slow
-def test_a_slider_changes_the_result_in_chromium(tmp_path):
+def test_a_new_user_in_chromium(tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     if not chromium:
@@ -83,14 +131,54 @@ def test_a_slider_changes_the_result_in_chromium(tmp_path):
         page.get_by_text("| Idle").wait_for()
         page.get_by_role("menuitem", name="Run", exact=True).click()
         page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
-        page.get_by_text("heads for 0.9 and").first.wait_for()
+        form = page.locator(".jupyter-widget-tab")
+
+        def field(label):
+            return form.get_by_label(label, exact=True).locator("visible=true")
+
+        def press(name):
+            form.get_by_role("button", name=name).click()
+
+        def expect(text, role=None):
+            found = form.get_by_role(role).filter(has_text=text) if role else form.get_by_text(text)
+            found.locator("visible=true").first.wait_for()
+
+        expect("Sparse GPT-2: with 5 attention edges live")
         page.get_by_text("The logits differ from ours").nth(1).wait_for(state="attached")
-        picture = page.locator("img.widget-image").first
-        before = picture.screenshot()
-        page.locator(".widget-slider", has_text="threshold").locator(".noUi-handle").press(
+        pattern = form.locator("img.widget-image").nth(1)
+        before = pattern.screenshot()
+        field("attention edge").select_option(index=1)
+        form.get_by_text("switch this attention edge off").click()
+        expect("Sparse GPT-2: with 4 attention edges live")
+        assert pattern.screenshot() != before
+        press("Save")
+        expect("Saved in")
+        page.screenshot(path=tmp_path / "traces.png")
+        field("clean prompt").fill("")
+        expect("This result is old", "alert")
+        press("Run")
+        expect("The field “clean prompt” is empty", "alert")
+        field("dense model").fill("")
+        press("Run")
+        expect("The field “dense model” is empty", "alert")
+
+        form.get_by_text("Count heads").click()
+        field("task").select_option("greater-than")
+        field("prompts").fill("2")
+        field("prompts").press("Tab")
+        press("Run")
+        expect("Patching heads")  # the progress bar
+        expect("on 2 prompts")
+        expect("nats")
+        form.locator(".widget-slider", has_text="threshold").locator(".noUi-handle").press(
             "ArrowLeft"
         )
-        page.get_by_text("heads for 0.89 and").wait_for()
-        page.wait_for_timeout(2000)
-        page.screenshot(path=tmp_path / "explorer.png")
-        assert picture.screenshot() != before
+        expect("heads for 0.89 and")
+        for number in (1, 2):
+            press("Save")
+            expect(f"heads-{number}")
+        page.screenshot(path=tmp_path / "heads.png")
+    saved = tmp_path / "runs" / "quick"
+    assert len(pd.read_csv(saved / "trace-1" / "trace.csv").query("model == 'Sparse GPT-2'")) == 4
+    written = {path.name for path in (saved / "heads-2").iterdir()}
+    assert written >= {"curves.png", "curves.json", "pattern.png", "prompts.csv", "heads.csv"}

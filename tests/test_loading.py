@@ -1,6 +1,7 @@
 """Loading models and adapters, and every way that it is refused."""
 
 import json
+import re
 import shutil
 import types
 from pathlib import Path
@@ -12,7 +13,7 @@ from huggingface_hub import errors as hub
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.models import hardware
+from sparse_circuits.models import hardware, sources
 
 
 @pytest.fixture
@@ -145,3 +146,56 @@ def test_use_far_beyond_the_trained_length_is_flagged(adapter):
     edit(adapter / "card.json", **card)
     with pytest.warns(UserWarning, match="trained on 16 tokens"):
         sc.load_model(adapter).logits([[1] * 33])
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "message"),
+    [
+        (hub.HfHubHTTPError, 429, "limiting the rate"),
+        (hub.HfHubHTTPError, 503, "hub is down"),
+        (hub.RepositoryNotFoundError, 401, "refused your token"),
+        (hub.RevisionNotFoundError, 404, "no such revision"),
+        (hub.RemoteEntryNotFoundError, 404, "no safetensors weights"),
+        (hub.LocalEntryNotFoundError, None, "not all of it is in the local cache"),
+    ],
+)
+def test_the_real_cause_is_named_when_weights_do_not_come(monkeypatch, kind, status, message):
+    def fail(*_, **__):
+        response = types.SimpleNamespace(headers={}, request=None, status_code=status)
+        raise kind("no", response=response) if status else kind("no")
+
+    config = tiny.hf_model("gpt2").config
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", lambda *_, **__: config)
+    monkeypatch.setattr(sources, "hf_hub_download", fail)
+    monkeypatch.setattr(sources, "get_token", lambda: "expired")
+    with pytest.raises(sc.InputError, match=message):
+        sc.load_model("someone/something", revision="step7")
+
+
+@pytest.mark.parametrize("route", ["config", "index"])
+def test_no_file_can_point_to_a_pickle(tmp_path, route):
+    tiny.save("gpt2", tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "adapter_model.bin")
+    if route == "config":
+        edit(tmp_path / "config.json", transformers_weights="adapter_model.bin")
+    else:
+        index = {"metadata": {}, "weight_map": {"lm_head.weight": "adapter_model.bin"}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(sc.InputError, match="pickled"):
+        sc.load_model(tmp_path)
+
+
+def test_a_folder_with_a_peft_adapter_is_refused(tmp_path):
+    tiny.save("gpt2", tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(sc.InputError, match="Merge it"):
+        sc.load_model(tmp_path)
+
+
+def test_a_hub_model_records_its_commit(monkeypatch, folders):
+    monkeypatch.setattr(sources, "KNOWN", {})  # so that nothing pins it
+    for revision in (None, "main"):
+        model = sc.load_model("openai-community/gpt2", revision=revision)
+        assert re.fullmatch("[0-9a-f]{40}", model.revision)
+    with pytest.raises(sc.InputError, match="name on the hub"):
+        sc.load_model(folders[0], revision="main")

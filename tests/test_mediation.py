@@ -1,5 +1,8 @@
 """Mediation against finite differences on a frozen model written out in full."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -122,3 +125,22 @@ def test_links_without_mass_are_dropped_and_counted():
 def test_unusable_prompts_are_refused(prompts):
     with pytest.raises(sc.InputError):
         sc.mediation(tiny.load(), prompts)
+
+
+def test_a_prompt_too_long_for_the_memory_is_refused_at_once(monkeypatch):
+    model = tiny.load()
+    monkeypatch.setattr("sparse_circuits.models.hardware.free_bytes", lambda device: 2**20)
+    with pytest.raises(sc.InputError, match="Use shorter prompts"):
+        sc.mediation(model, [PROMPT * 15])
+
+
+@pytest.mark.slow
+def test_500_tokens_take_under_4_gib():
+    program = (
+        "import resource, sys, sparse_circuits as sc;"
+        "sc.mediation(sc.load_model('gpt2', device='cpu'), [' The road was long.' * 100]);"
+        "print(resource.getrusage(0).ru_maxrss / (2**30 if sys.platform == 'darwin' else 2**20))"
+    )
+    peak = float(subprocess.check_output([sys.executable, "-c", program]))
+    print(f"{peak:.2f} GiB")
+    assert peak < 4

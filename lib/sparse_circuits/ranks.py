@@ -16,8 +16,6 @@ def world() -> tuple[int, int]:
     """This process's rank and the number of processes. Joins the group on first use."""
     launched = "MASTER_ADDR" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
     if launched and not dist.is_initialized():
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(dist.destroy_process_group)
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -28,8 +26,7 @@ def is_first() -> bool:
 
 
 def barrier() -> None:
-    if world()[1] > 1:
-        dist.barrier()
+    total(torch.zeros(1))  # torch's own barrier would pick a GPU, wanted or not
 
 
 def total(tensor: torch.Tensor) -> torch.Tensor:

@@ -23,11 +23,11 @@ CPU_BATCH_BYTES = 2**29  # a CPU gains nothing from larger batches, so memory st
 def pick_device(device: str | torch.device | None) -> torch.device:
     """CUDA where there is one, else the CPU. MPS only on request."""
     if device is None or device == "auto":
-        if torch.cuda.is_available():
-            return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        device = "cuda" if torch.cuda.is_available() else "cpu"
         if torch.version.cuda is None and shutil.which("nvidia-smi"):
             warn("An NVIDIA GPU seems present, but torch is a CPU build. Install a CUDA build.")
-        return torch.device("cpu")
+    if str(device) == "cuda" and "LOCAL_RANK" in os.environ:  # each of torchrun's has its own
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -35,7 +35,10 @@ def pick_device(device: str | torch.device | None) -> torch.device:
             f"The device {device!r} is not available ({str(error).splitlines()[0]}). "
             "Use 'auto', 'cpu', 'cuda' or 'mps'."
         ) from error
-    return torch.device(device)
+    chosen = torch.device(device)
+    if chosen.type == "cuda" and chosen.index is not None and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(chosen)  # where NCCL will look
+    return chosen
 
 
 def pick_dtype(dtype: str | torch.dtype | None) -> torch.dtype:

@@ -31,7 +31,8 @@ def is_open(prompt: str, answer: str) -> bool:
     """Whether the text allows both spellings: after an apostrophe or a dash, or within a number."""
     if answer[0].isdigit() and re.search(r"\d[.,:]?$", prompt):
         return True
-    return answer[0].isalnum() and bool(re.search(r"(\S['’]|\s-+)$", prompt))  # noqa: RUF001
+    is_word = answer[0].isalnum() and answer not in ("d", "ll", "m", "re", "s", "t", "ve")
+    return is_word and bool(re.search(r"(\S['’]|\s-+)$", prompt))  # noqa: RUF001
 
 
 def _tokens(model: Model, prompt: str, text: str) -> list[int]:
