@@ -75,6 +75,36 @@ def prices() -> Rows:
         yield [model, f"{cost['density']:.2%}", f"{gap:.2f} nats", "; ".join(accuracies)]
 
 
+def traces() -> Rows:
+    columns = ["typical trace, dense", "typical trace, sparse", "ratio", "ranked once"]
+    yield [
+        "task",
+        "prompts traced",
+        *columns,
+        "important MLP places",
+        "in how many layers",
+        "at how many positions",
+    ]
+    record = read_json(ROOT / "figures" / "mechanism.json")
+    headline, prompts = record["headline"], record["parameters"]["n_prompts"]
+    mlps = headline["mlps"]
+    for row, dense, sparse in zip(headline["sizes"], mlps[::2], mlps[1::2], strict=True):
+        sizes = (
+            f"{row[side]:.1f} ({row[side + '_low']:.1f} to {row[side + '_high']:.1f})"
+            for side in ("dense", "sparse")
+        )
+        curve = headline["curves"][row["task"]]
+        counts = " / ".join(str(curve[side]["stays_from"]) for side in ("dense", "sparse"))
+        yield [
+            row["task"],
+            f"{row['prompts']} of {prompts}",
+            *sizes,
+            _ratio(row["ratio"], row["ratio_low"], row["ratio_high"]),
+            f"{counts}: {_ratio(curve['ratio'], *curve['interval'])}",
+            *(f"{dense[k]:.1f} / {sparse[k]:.1f}" for k in ("places", "layers", "positions")),
+        ]
+
+
 def _robustness_cells(row: dict[str, Any]) -> list[str]:
     ratio = _ratio(row["ratio"], row["low"], row["high"])
     pairs = (

@@ -66,19 +66,19 @@ class Block:
         return self.finish(resid, at("z", z), at)
 
     def project(self, resid: Tensor, rotation: Rotation, at: Sites = NO_HOOKS) -> Projections:
-        x, gate = self.norm1(resid), self.gate
+        x = self.norm1(resid)
         qkv = self._position(at("qkv", self.per_head(lambda linear: linear(x))), rotation)
-        return Projections(*qkv, gate and gate.query_term(x), gate and gate.key_term(x))
+        return Projections(*qkv, *self._gate_terms(x, x))
 
     def project_apart(self, inputs: Tensor, rotation: Rotation, at: Sites) -> Projections:
         """`project`, with an input of its own for each q, k and v: [3, head, ..., width]."""
-        x, heads, gate = self.norm1(inputs), inputs.shape[1], self.gate
+        x, heads = self.norm1(inputs), inputs.shape[1]
         biases = self.per_head(lambda linear: linear(x.new_zeros(1, x.shape[-1])))
         qkv = [
             torch.einsum("h...w,whd->...hd", own, ungrouped(w, heads)) + ungrouped(bias, heads)
             for own, w, bias in zip(x, self.per_head(weight), biases, strict=True)
         ]
-        terms = gate and gate.query_term(x[0]), gate and gate.key_term(x[1])
+        terms = self._gate_terms(x[0], x[1])
         query_term, key_term = (t if t is None else t.diagonal(0, 0, -1) for t in terms)
         return Projections(*self._position(at("qkv", qkv), rotation), query_term, key_term)
 
@@ -108,6 +108,10 @@ class Block:
         if self.interleaved:
             return fused.unflatten(-1, (-1, 3, self.d_head)).unbind(-2)
         return fused.unflatten(-1, (3, -1, self.d_head)).unbind(-3)
+
+    def _gate_terms(self, queries: Tensor, keys: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        gate = self.gate
+        return (None, None) if gate is None else (gate.query_term(queries), gate.key_term(keys))
 
     def _position(self, qkv: Sequence[Tensor], rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """The step between the linear maps and the scores."""

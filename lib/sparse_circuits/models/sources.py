@@ -81,7 +81,7 @@ def explained_failures(source: str) -> Iterator[None]:
             f"or a shipped adapter ({shipped})."
         )
         responses = (getattr(cause, "response", None) for cause in causes)
-        status = next((r.status_code for r in responses if hasattr(r, "status_code")), 0)
+        status = max(getattr(response, "status_code", 0) for response in responses)
         if caused_by(hub_errors.GatedRepoError):
             why = "its repository is gated. Accept its terms on the hub, then run `hf auth login`."
         elif caused_by(hub_errors.RevisionNotFoundError):

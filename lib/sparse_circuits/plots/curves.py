@@ -134,7 +134,10 @@ def draw_mass(mass: Mass, ax: Axes) -> None:
 def explained_effect_figure(results: Sequence[Comparison[Any]], caption: str = "") -> Figure:
     """A panel for each task. A second pair of models takes green and pink."""
     axes = panels(len(results), 4.6 if len(results) < 3 else 3.5, 3.7, sharey=True)
+    means = np.concatenate([curve.mean for result in results for curve in result.curves])
     for result, ax in zip(distinct(results), axes, strict=True):
+        # Labels are placed as each panel is drawn, so it must know the range that all will share.
+        ax.update_datalim([(1, np.nanmin(means)), (1, np.nanmax(means))], updatex=False)
         is_first_pair = result.dense.model == results[0].dense.model
         draw_comparison(result, ax, (BLUE, TAN) if is_first_pair else (GREEN, PINK))
     return captioned(axes[0], caption)
@@ -163,4 +166,4 @@ def cumulative_mass_figure(
 def masses_figure(masses: Sequence[Mass], threshold: float = 0.9) -> Figure:
     """From the dense model's mass, the sparse model's, and perhaps a control's."""
     dense, sparse, *control = masses
-    return cumulative_mass_figure(dense.against(sparse, threshold), *control[:1])
+    return cumulative_mass_figure(dense.against(sparse, threshold), next(iter(control), None))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -48,20 +49,25 @@ def draw_trace(trace: Trace, ax: Axes, bands: pd.Series | None = None) -> None:
         ax.axhspan(tops[layer] - bands[layer], tops[layer], color="0.95", linewidth=0, zorder=0)
     for edge in edges[::-1].itertuples():
         width, is_named = 0.5 + 5.5 * min(1, abs(edge.effect)) ** 0.6, edge.Index < LABELLED
-        look = {"color": BLUE if edge.effect >= 0 else ORANGE, "alpha": 1 if is_named else 0.45}
+        look: Any = {
+            "color": BLUE if edge.effect >= 0 else ORANGE,
+            "alpha": 1 if is_named else 0.45,
+        }
         if edge.key == edge.query:  # a token that reads itself is a ring
             ax.plot(edge.key, edge.y, "o", ms=4 + width, mew=width / 2, mfc="none", **look)
         else:
             ax.plot(edge.key, edge.y, "o", markersize=width + 2, **look)
             tip = f"-|>,head_length={4 + width},head_width={1.5 + width / 2}"
-            line = {"linewidth": width, "linestyle": "-" if edge.open else (0, (2, 1.5))}
-            ends = (edge.key, edge.y), (edge.query, edge.y)
+            line: Any = {"linewidth": width, "linestyle": "-" if edge.open else (0, (2, 1.5))}
+            ends: Any = (edge.key, edge.y), (edge.query, edge.y)
             ax.add_patch(
-                FancyArrowPatch(*ends, arrowstyle=tip, shrinkA=0, shrinkB=0, **line, **look)
+                FancyArrowPatch(
+                    ends[0], ends[1], arrowstyle=tip, shrinkA=0, shrinkB=0, **line, **look
+                )
             )
         if is_named:
             name, place = f"{edge.layer}.{edge.head}", (edge.query, edge.y)
-            text = {"va": "center", "size": 10, "path_effects": HALO}
+            text: Any = {"va": "center", "size": 10, "path_effects": HALO}
             ax.annotate(name, place, (7, 0), textcoords="offset points", **text)
 
     pairs = list(zip(trace.tokens, trace.corrupt_tokens, strict=True))

@@ -77,7 +77,7 @@ class Panel:
     def write(self, folder: Path, parameters: dict[str, Any], models: list[Any]) -> None:
         raise NotImplementedError
 
-    def on_change(self, redraw: Callable[[], None], *controls: Any) -> None:
+    def on_change(self, redraw: Callable[[], object], *controls: Any) -> None:
         for control in controls:
             control.observe(lambda _: redraw() if self.ready else None, "value")
 

@@ -22,7 +22,7 @@ def _kernel_manager(**variables: str) -> type:
     class OwnKernel(AsyncKernelManager):
         """Runs this Python: an installed kernel called python3 may be another environment's."""
 
-        async def start_kernel(self, **options: Any) -> None:
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
             options |= {"env": os.environ | variables, "extra_arguments": ["--log-level=CRITICAL"]}
             await super().start_kernel(**options)

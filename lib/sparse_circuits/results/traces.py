@@ -44,8 +44,8 @@ class Trace:
     def describe(self, count: int = 3) -> str:
         """The strongest attention edges, as sentences."""
         return " ".join(
-            f"Head {edge.layer}.{edge.head} {'reads' if edge.open else 'no longer reads'} "
-            f"{edge.key_token!r} from {edge.query_token!r} ({edge.effect:+.0%})."
+            f"At {edge.query_token!r}, head {edge.layer}.{edge.head} "
+            f"{'no longer ' * (not edge.open)}reads {edge.key_token!r} ({edge.effect:+.0%})."
             for edge in self.edges.head(count).itertuples()
         )
 

@@ -72,8 +72,11 @@ def _score_batch(base: Baselines, fractions: Tensor) -> Tensor:
 
     embedded = base.ablated["input"].lerp(base.clean["input"], fractions[:, None, None, None])
     with torch.enable_grad():
-        hooks = {"resid": inputs, "qkv": keep_qkv, "mlp_input": keep_mlp_input, "final": final}
-        metric = base.judge(base.states(embedded.requires_grad_(), **hooks))
+        start = embedded.requires_grad_()
+        states = base.states(
+            start, resid=inputs, qkv=keep_qkv, mlp_input=keep_mlp_input, final=final
+        )
+        metric = base.judge(states)
         *slopes, at_logits = gradients(
             metric, [*qkvs.values(), *mlp_inputs.values(), *final.values()]
         )

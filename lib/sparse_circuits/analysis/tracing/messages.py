@@ -99,13 +99,14 @@ class Messages(Runs):
             others = (1 - masks[layer]) * self.other_patterns[layer, :, rows]
             return z + (others.to(z.dtype) @ self.other_values[layer]).transpose(-2, -3)
 
+        softening: Any = {"gate_logits": gate_logits, "open": soften}
         states = self.network.run(
             self.embedded[:1, :, rows].expand(runs, -1, -1, -1),
             Layout(queries[:, rows], keys, visible[:, :, rows]),
             projections=among_resting,
             pattern=lambda layer, pattern: pattern * masks[layer],
             z=add_others,
-            **({"gate_logits": gate_logits, "open": soften} if masks[0].requires_grad else {}),
+            **(softening if masks[0].requires_grad else {}),
         )
         return self.judge(states[:, :, -1].transpose(0, 1))[0]
 
