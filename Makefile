@@ -14,8 +14,8 @@ figures: $(READY)  ## the published figures, into figures/
 verify: $(READY)  ## check the committed numbers, and compute a sample of them afresh
 	$(BIN)/python tools/verify.py
 
-test: $(READY)
-	$(BIN)/pytest
+test: $(READY)  ## tiny models gain nothing from threads, so each core takes its own tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 test-slow: $(READY)  ## thousand-prompt references, the browser and installed copies
 	$(BIN)/pytest -m slow

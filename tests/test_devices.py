@@ -1,10 +1,15 @@
 """Hot code on other devices than the CPU."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import sparse_circuits as sc
 import tiny
@@ -13,17 +18,47 @@ from sparse_circuits.analysis.circuits import attribution
 from sparse_circuits.analysis.circuits.baselines import Baselines
 from sparse_circuits.analysis.circuits.masked import MaskedRun
 from sparse_circuits.analysis.patching import replay
+from sparse_circuits.cli import main
 from sparse_circuits.models.adapters import Adapter
 from sparse_circuits.models.families import describe
 from sparse_circuits.models.hardware import pick_device
 from sparse_circuits.models.sampling import sample
 from sparse_circuits.models.sites import Tape
+from sparse_circuits.report import doctor
 from sparse_circuits.storage.texts import read_texts
 from sparse_circuits.training import precision
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+class OneDevice(TorchDispatchMode):
+    """CUDA refuses a stray CPU tensor in a product, a gather or an embedding."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        given = args[:1] if operation is torch.ops.aten.index.Tensor else args  # indices may stray
+        devices = {x.device for x in tree_leaves(given) if torch.is_tensor(x) and x.ndim}
+        assert len(devices) < 2 or operation is torch.ops.aten.copy_.default, operation
+        return operation(*args, **kwargs or {})
+
+
+def test_a_stray_cpu_tensor_is_noticed():
+    meta, index = torch.ones(2, 2, device="meta"), torch.zeros(2, 2, dtype=torch.long)
+    for stray in (
+        lambda: meta @ torch.ones(2, 2),
+        lambda: meta.gather(0, index),
+        lambda: torch.embedding(meta, index),
+    ):
+        with OneDevice(), pytest.raises(AssertionError):
+            stray()
+
+
+@pytest.fixture
+def _one_device():
+    with OneDevice():
+        yield
+
+
+@pytest.mark.usefixtures("_one_device")
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
 def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family, gated):
@@ -162,3 +197,36 @@ def test_free_memory_decides_neither_the_parts_of_an_attribution_nor_their_keys(
         monkeypatch.setattr(attribution, "pairs_at_once", lambda *_, size=size: size)
         sc.attribute_edges(model, task, "eap", cache=tmp_path)
         assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_the_doctor_passes_on_a_bare_image():
+    program = (
+        "import sys; from sparse_circuits.cli import main;"
+        "sys.modules |= dict.fromkeys(['pydantic', 'papermill', 'transformer_lens']);"
+        "sys.exit(main(['doctor', '--device', 'cpu']))"
+    )
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    table = subprocess.check_output([sys.executable, "-c", program], env=offline, text=True)
+    assert (table.count("ok (error"), table.count("skipped: no")) == (20, 4)
+
+
+def test_the_doctor_notices_a_wrong_number_and_a_crash(monkeypatch, capsys):
+    checks = {
+        "wrong": lambda m, t: m._hf.dtype.itemsize**3,
+        "crash": lambda m, t: 1 / (m._hf.dtype.itemsize - 2),
+    }
+    monkeypatch.setattr(doctor, "ON_ANY", {})
+    monkeypatch.setattr(doctor, "ON_DENSE", checks)
+    assert main(["doctor", "--device", "cpu"]) == 2
+    _, wrong, crash = capsys.readouterr().out.splitlines()
+    assert "FAILED (error 9e-01)" in wrong
+    assert "FAILED: ZeroDivisionError" in crash
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
+def test_the_whole_doctor_passes(processes):
+    table = subprocess.check_output(
+        [*tiny.launcher(processes), "doctor", "--device", "cpu"], text=True
+    )
+    assert table.count("ok (error") == 24

@@ -137,6 +137,23 @@ def _trace(args: argparse.Namespace) -> None:
     print(f"Wrote {out / 'trace'}.*")
 
 
+def _doctor(args: argparse.Namespace) -> None:
+    from . import ranks
+    from .models.hardware import device_name, pick_device
+    from .progress import say
+    from .report import doctor
+
+    say(f"Checking {device_name(pick_device(args.device))} against the CPU in float32.")
+    table, is_healthy = doctor.examine(args.device)
+    if ranks.is_first():
+        print(table.to_string())
+    if args.time:
+        seconds = doctor.time_patching(args.time, args.device)
+        say(f"Patching every head of a random {args.time} model: {seconds:.2f} seconds a prompt.")
+    if not is_healthy:
+        raise InputError("Some checks failed. Use --device cpu, or a dtype whose checks all pass.")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sparse-circuits",
@@ -226,6 +243,10 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_check, "read a task and score a model on it", loading, reading)
     add("task", metavar="NAME_OR_FILE")
     add("--model", default="gpt2")
+
+    add = command(_doctor, "check every analysis on this machine, with no network")
+    add("--device", default="auto", help="auto, cpu, cuda or mps")
+    add("--time", choices=["gpt2", "7b"], help="also time patching on a random model of this size")
     return parser
 
 

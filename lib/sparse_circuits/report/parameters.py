@@ -34,9 +34,15 @@ def notebook_path(name: str) -> Path:
 
 def run_tagged(notebook: Path, tag: str, variables: dict[str, Any]) -> dict[str, Any]:
     """`variables`, after the notebook's cells with that tag have run in them."""
-    for cell in read_json(notebook)["cells"]:
-        if tag in cell["metadata"].get("tags", []):
-            exec("".join(cell["source"]), variables)
+    record = read_json(notebook)
+    try:
+        for cell in record["cells"]:
+            if tag in cell["metadata"].get("tags", []):
+                exec("".join(cell["source"]), variables)
+    except (KeyError, TypeError, NameError, SyntaxError) as error:
+        raise InputError(
+            f"{notebook} must be a notebook whose {tag} cell runs alone, as plain Python: {error!r}"
+        ) from error
     return variables
 
 

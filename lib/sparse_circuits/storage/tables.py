@@ -39,6 +39,11 @@ def is_blank(cell: Any) -> bool:
     return len(cell) == 0 if hasattr(cell, "__len__") else bool(pd.isna(cell))
 
 
+def _check_count(rows: int, where: object) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(f"{where} is over the limit of {MAX_ROWS:,} rows. Give a part of it.")
+
+
 def _delimited(file: TextIO, where: object, is_header: IsHeader, wanted: str) -> Iterator[Any]:
     top, line = list(itertools.islice(file, HEADER_SEARCH)), 1
     try:
@@ -49,7 +54,11 @@ def _delimited(file: TextIO, where: object, is_header: IsHeader, wanted: str) ->
         else:
             start = "".join(top)[:80]
             raise InputError(f"{where} starts {start!r}, and has no header with {wanted}")
-        reader = csv.reader(itertools.chain(top[skipped:], file), strict=True, **dialect)
+        # Rows are counted first, which is several times faster than keeping them.
+        counted = csv.reader(itertools.chain(top[skipped:], file), **dialect)
+        _check_count(sum(1 for _ in itertools.islice(counted, 1, MAX_ROWS + 2)), where)
+        file.seek(0)
+        reader = csv.reader(itertools.islice(file, skipped, None), strict=True, **dialect)
         header = next(reader)
         line = skipped + reader.line_num + 1
         for cells in reader:
@@ -101,8 +110,7 @@ def read_table(source: Any, where: object, is_header: IsHeader, wanted: str) -> 
         records = _records(source, where)
 
     found = list(itertools.islice(records, MAX_ROWS + 1))
-    if len(found) > MAX_ROWS:
-        raise InputError(f"{where} is over the limit of {MAX_ROWS:,} rows. Give a part of it.")
+    _check_count(len(found), where)
     rows = []
     for place, record in found:
         if not isinstance(record, Mapping | zip):
