@@ -10,6 +10,7 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.analysis.circuits import baselines
+from sparse_circuits.analysis.grids import geometric
 from sparse_circuits.models.attention import Layout
 from sparse_circuits.models.sites import Sites
 from sparse_circuits.results.wiring import Wiring
@@ -190,3 +191,23 @@ def test_a_wrong_circuit_file_is_refused(stored, changes, message):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(sc.InputError, match=message):
         sc.load_circuit(path)
+
+
+@pytest.mark.parametrize("ranking", ["per-prompt", "shared"])
+def test_compare_counts_circuit_edges_from_where_the_curve_stays(ranking, tmp_path):
+    dense, sparse = tiny.load(), tiny.load(gate="budget")
+    task, others = tiny.task(dense), sc.load_task("ioi", dense, 2)
+    fit_on = others if ranking == "shared" else None
+    options = {"over": "circuit-edges", "ranking": ranking, "fit_on": fit_on, "grid": 6}
+    result = sc.compare(dense, sparse, task, cache=tmp_path, **options)
+    curve, scores = result.sparse, sc.score_task(sparse, task)
+    assert result.counts[1] == curve.x[np.flatnonzero(curve.mean < 0.9)[-1] + 1]
+    assert curve.mean[[0, -1]] == pytest.approx([0, 1], abs=1e-6)
+
+    n = geometric(curve.x[-1], 6)[-2]
+    circuits = [sc.attribute_edges(sparse, fit_on or task[i]).top(int(n)) for i in range(3)]
+    metrics = [sc.evaluate_circuit(sparse, task[i], c).metric for i, c in enumerate(circuits)]
+    found = curve.values[:, curve.x == np.ceil(np.mean([len(c) for c in circuits]))][:, 0]
+    assert found == pytest.approx(
+        (metrics - scores.corrupt) / (scores.clean - scores.corrupt).mean()
+    )

@@ -159,6 +159,37 @@ def smollm2_stages() -> Rows:
     return _stages("sparse-smollm2")
 
 
+def _adapter_table(adapter: str, name: str) -> pd.DataFrame:
+    return pd.read_csv(ROOT / "data" / "adapters" / adapter / f"{name}.csv")
+
+
+def short_runs() -> Rows:
+    yield ["run", "density", "nats above dense", "share of the dense effect kept"]
+    for name, rows in _adapter_table("sparse-gpt2-next", "runs").groupby("model", sort=False):
+        density, gap, kept = rows[["density", "gap", "kept"]].mean()
+        yield [name, f"{density:.3%}", f"{gap:.3f}", f"{kept:.0%}"]
+
+
+def _skills(adapter: str) -> Rows:
+    yield [f"`{adapter}`", "use", "accuracy, dense / sparse", "effect, dense / sparse", "kept"]
+    for row in _adapter_table(adapter, "skills").itertuples():
+        yield [
+            f"`{row.skill}`",
+            "rehearsed" if row.rehearsed else "held back" if row.held_back else "",
+            f"{row.dense_accuracy:.2f} / {row.accuracy:.2f}",
+            f"{row.dense_effect:.1f} / {row.effect:.1f}",
+            f"{row.kept:.0%}",
+        ]
+
+
+def smollm2_skills() -> Rows:
+    return _skills("sparse-smollm2")
+
+
+def gpt2_skills() -> Rows:
+    return _skills("sparse-gpt2-next")
+
+
 def _benchmark(name: str) -> dict[str, Any]:
     path = ROOT / "benchmarks" / "results" / f"{name}.json"
     return read_json(path) if path.exists() else {}
@@ -189,6 +220,26 @@ def speed() -> Rows:
         cells = [form.format(row[key]) if key in row else "" for key, form in forms.items()]
         peak = "{share_of_peak:.0%} of {peak_gflops:.0f} GFLOP/s in {dtype}"
         yield [job, *cells, peak.format(**row) if "share_of_peak" in row else ""]
+
+
+def single_jobs() -> Rows:
+    tracing, tokens = _benchmark("tracing"), _benchmark("tokens")
+    yield ["job", "result", "hardware"]
+    for side, name in (("sparse", "`sparse-gpt2`"), ("dense", "GPT-2")):
+        seconds = ", ".join(f"{each:.1f}" for each in tracing[side]["seconds"])
+        yield [
+            f"tracing three IOI prompts of 20 tokens, {name}",
+            f"{seconds} seconds",
+            tracing["hardware"],
+        ]
+    long = "{long_seconds:.0f} seconds, with a peak of {peak_gib:.1f} GiB".format(**tracing)
+    yield [f"tracing {tracing['tokens']} tokens, GPT-2", long, tracing["hardware"]]
+    rate = "{tokens_per_second:.0f} tokens a second, {share_of_peak:.0%} of the peak"
+    yield [
+        "training GPT-2 on fresh text, sampling included",
+        rate.format(**tokens),
+        tokens["hardware"],
+    ]
 
 
 def scaling() -> Rows:

@@ -6,11 +6,16 @@ from ..errors import check_choice
 from ..models.model import Model, check_same_tokens
 from ..results.curves import Comparison
 from ..tasks.task import Task, check_fit
+from .circuits.curve import circuit_edge_curve
 from .entry import analysis
 from .patching.explained import explained_effect, explained_flops
 from .tracing.curve import attention_edge_curve
 
-CURVES: dict[str, Any] = {"heads": explained_effect, "attention-edges": attention_edge_curve}
+CURVES: dict[str, Any] = {
+    "heads": explained_effect,
+    "attention-edges": attention_edge_curve,
+    "circuit-edges": circuit_edge_curve,
+}
 
 
 def _flops(size: Any, tokens: float, over: str = "heads", **options: Any) -> float:

@@ -93,6 +93,7 @@ def _clear_place(ax: Axes, segment: Line2D, width: float, height: float) -> tupl
 
 def _join(result: Comparison[Any], ax: Axes) -> None:
     """The dashed segment between the curves, labelled with the ratio and the two counts."""
+    ax.autoscale_view()
     dense, sparse = result.counts
     (segment,) = ax.plot(
         [sparse, dense], [result.threshold] * 2, "k--", marker="|", markersize=9, linewidth=1.4
@@ -113,7 +114,7 @@ def _join(result: Comparison[Any], ax: Axes) -> None:
         )
 
 
-def draw_comparison(
+def _draw_pair(
     result: Comparison[Any],
     ax: Axes,
     colours: tuple[str, str] = (BLUE, TAN),
@@ -122,7 +123,10 @@ def draw_comparison(
     draw_curve(result.dense, ax, colours[0], labels[0], linewidth=2)
     draw_curve(result.sparse, ax, colours[1], labels[1], linewidth=2, **DOTTED)
     ax.set_title(plain(result.title))
-    ax.autoscale_view()
+
+
+def draw_comparison(result: Comparison[Any], ax: Axes, *style: Any) -> None:
+    _draw_pair(result, ax, *style)
     _join(result, ax)
 
 
@@ -134,12 +138,11 @@ def draw_mass(mass: Mass, ax: Axes) -> None:
 def explained_effect_figure(results: Sequence[Comparison[Any]], caption: str = "") -> Figure:
     """A panel for each task. A second pair of models takes green and pink."""
     axes = panels(len(results), 4.6 if len(results) < 3 else 3.5, 3.7, sharey=True)
-    means = np.concatenate([curve.mean for result in results for curve in result.curves])
     for result, ax in zip(distinct(results), axes, strict=True):
-        # Labels are placed as each panel is drawn, so it must know the range that all will share.
-        ax.update_datalim([(1, np.nanmin(means)), (1, np.nanmax(means))], updatex=False)
         is_first_pair = result.dense.model == results[0].dense.model
-        draw_comparison(result, ax, (BLUE, TAN) if is_first_pair else (GREEN, PINK))
+        _draw_pair(result, ax, (BLUE, TAN) if is_first_pair else (GREEN, PINK))
+    for result, ax in zip(results, axes, strict=True):  # once the shared range is known
+        _join(result, ax)
     return captioned(axes[0], caption)
 
 

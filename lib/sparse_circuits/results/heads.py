@@ -88,7 +88,7 @@ class Effects:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class GainCurve(Curve):
-    """The explained effect, against the number of heads or attention edges kept."""
+    """The explained effect, against the number of heads or edges kept."""
 
     scores: Scores
     gains: np.ndarray  # [prompt]: m_all - m_0
@@ -110,7 +110,7 @@ class GainCurve(Curve):
             return self.scores.doubts
         return [
             *self.scores.doubts,
-            f"The heads of {self.model} carry none of {self.scores.task}: their joint effect "
+            f"The {self.unit} of {self.model} carry none of {self.scores.task}: their joint effect "
             f"({low:.3g} to {high:.3g}) cannot be told from 0, so the curve is noise. Use more "
             "prompts, or corrupt prompts that change the answer.",
         ]

@@ -25,6 +25,7 @@ from ...results.graph import Graph
 from ...storage.files import PathLike
 from ...tasks.pair import Pair
 from ...tasks.task import Task
+from ..ablation import Ablation
 from ..chunks import Arrays, as_array, map_items, stacked
 from ..entry import analysis, passes
 from ..judge import check_slope, gradients
@@ -34,6 +35,7 @@ from .baselines import Baselines, pairs_at_once, source_ablation, wiring_of
 # The prompts are cached, and dealt to processes, in parts. Every process must cut the same ones,
 # so their size cannot depend on free memory.
 MOST_PARTS, LEAST_PAIRS = 16, 20
+STEPS = 5
 
 
 def _at_head_inputs(block: Block, resid: Tensor, qkv: Tensor, slopes: Tensor) -> Tensor:
@@ -93,12 +95,54 @@ def _score_batch(base: Baselines, fractions: Tensor) -> Tensor:
     return scores
 
 
+def _score_parts(
+    model: Model,
+    ablation: Ablation,
+    parts: Sequence[Sequence[Pair]],
+    fractions: Tensor,
+    cache: PathLike | None,
+) -> list[Arrays]:
+    """Each part's scores, summed over its prompts and averaged over `fractions`."""
+    network, wiring, task = model.network, wiring_of(model.network), ablation.task
+    size = pairs_at_once(network, ablation, len(fractions))
+
+    def work(pairs: Sequence[Pair]) -> Arrays:
+        def batch(part: slice) -> tuple[Tensor, Tensor]:
+            base = Baselines(network, pairs[part], ablation)
+            return _score_batch(base, fractions.to(network.unembedding)), base.judge.baseline
+
+        total, baselines = np.zeros(wiring.exists.shape), []
+        for scores, baseline in in_batches(batch, len(pairs), size):
+            total += as_array(scores) * wiring.exists / len(fractions)
+            baselines.append(as_array(baseline))
+        return {"scores": total, "baseline": np.concatenate(baselines)}
+
+    return map_items(
+        f"Scoring circuit edges, {task.name}, {model.name}",
+        model,
+        parts,
+        lambda some: [work(pairs) for pairs in some],
+        chunk=1,
+        passes=len(parts[0]) * task.changed * (3 + 2 * len(fractions)),
+        method=("edges", fractions.tolist(), ablation.key),
+        task=task,
+        cache=cache,
+    )
+
+
+def own_graphs(model: Model, ablation: Ablation, cache: PathLike | None) -> list[Graph]:
+    """Each prompt's own EAP-IG scores."""
+    parts, fractions = [[pair] for pair in ablation.task.pairs], torch.arange(STEPS) / STEPS
+    results = _score_parts(model, ablation, parts, fractions, cache)
+    return [Graph(model.name, wiring_of(model.network), found["scores"]) for found in results]
+
+
 @analysis(passes(14))
 def attribute_edges(
     model: Model,
     task: Task,
     method: str = "eap-ig",
-    steps: int = 5,
+    steps: int = STEPS,
     *,
     ablation: str = "corrupt",
     cache: PathLike | None = None,
@@ -109,35 +153,12 @@ def attribute_edges(
     ablating = source_ablation(model, task, ablation)
     if method == "eap":
         check_slope(task, "method='eap-ig'")
-    network, wiring = model.network, wiring_of(model.network)
     fractions = torch.arange(steps) / steps if method == "eap-ig" else torch.ones(1)
-    fractions = fractions.to(network.unembedding)
-    size = pairs_at_once(network, ablating, len(fractions))
-
-    def work(pairs: Sequence[Pair]) -> Arrays:
-        def batch(part: slice) -> tuple[Tensor, Tensor]:
-            base = Baselines(network, pairs[part], ablating)
-            return _score_batch(base, fractions), base.judge.baseline
-
-        total, baselines = np.zeros(wiring.exists.shape), []
-        for scores, baseline in in_batches(batch, len(pairs), size):
-            total += as_array(scores)
-            baselines.append(as_array(baseline))
-        return {"scores": total, "baseline": np.concatenate(baselines)}
-
-    each = min(len(task), max(LEAST_PAIRS, math.ceil(len(task) / MOST_PARTS)))
+    each = max(LEAST_PAIRS, math.ceil(len(task) / MOST_PARTS))
     by_length = sorted(task.pairs, key=lambda pair: len(pair.clean))  # so that little is padding
-    results = map_items(
-        f"Scoring circuit edges, {task.name}, {model.name}",
-        model,
-        [by_length[start : start + each] for start in range(0, len(task), each)],
-        lambda parts: [work(pairs) for pairs in parts],
-        chunk=1,
-        passes=each * task.changed * (3 + 2 * len(fractions)),
-        method=("edges", fractions.tolist(), ablating.key),
-        task=task,
-        cache=cache,
-    )
+    parts = [by_length[start : start + each] for start in range(0, len(task), each)]
+    results = _score_parts(model, ablating, parts, fractions, cache)
     warn_of(as_scores(model, task, np.concatenate([r["baseline"] for r in results])).doubts)
-    mean = stacked(results, "scores").sum(0) / (len(task) * len(fractions))
-    return Graph(model.name, wiring, np.where(wiring.exists, mean, 0.0))
+    return Graph(
+        model.name, wiring_of(model.network), stacked(results, "scores").sum(0) / len(task)
+    )

@@ -5,6 +5,7 @@ default ablation, the empty circuit is the corrupt run.
 """
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -40,12 +41,18 @@ def check_graph(model: Model, graph: Graph) -> None:
 
 
 def run_circuits(
-    model: Model, ablation: Ablation, circuits: Sequence[Circuit], cache: PathLike | None
+    model: Model, ablation: Ablation, lists: Sequence[Sequence[Circuit]], cache: PathLike | None
 ) -> list[Arrays]:
-    """For each prompt: each circuit's metric and whether it is right, and the empty circuit's."""
-    network, task = model.network, ablation.task
+    """For each prompt: each circuit's metric and whether it is right, and the empty circuit's.
 
-    def work(pairs: Sequence[Pair]) -> list[Arrays]:
+    `lists` holds one list of circuits for all prompts, or one for each.
+    """
+    network, task = model.network, ablation.task
+    keys = [hashlib.sha256(np.stack([c.kept for c in own]).data).digest() for own in lists]
+    by_key = dict(zip(keys, lists, strict=True))
+
+    def work(items: Sequence[tuple[Pair, bytes]]) -> list[Arrays]:
+        pairs, circuits = [pair for pair, _ in items], by_key[items[0][1]]
         base = Baselines(network, pairs, ablation)
         masks = [torch.tensor(circuit.kept).to(network.unembedding) for circuit in circuits]
         masks += [] if ablation.name == "corrupt" else [torch.zeros_like(masks[0])]
@@ -60,15 +67,14 @@ def run_circuits(
         arrays = {name: as_array(values) for name, values in found.items()}
         return [{name: x[index] for name, x in arrays.items()} for index in range(len(pairs))]
 
-    digests = [hashlib.sha256(circuit.kept.tobytes()).digest() for circuit in circuits]
     return map_items(
         f"Evaluating circuits, {task.name}, {model.name}",
         model,
-        task.pairs,
+        list(zip(task.pairs, itertools.cycle(keys))),
         work,
-        chunk=pairs_at_once(network, ablation, runs=1),
-        passes=(2 + len(circuits)) * task.length,
-        method=("circuits", ablation.key, digests),
+        chunk=pairs_at_once(network, ablation, runs=1) if len(lists) == 1 else 1,
+        passes=(2 + len(lists[0])) * task.length,
+        method=("circuits", ablation.key),
         task=task,
         cache=cache,
     )
@@ -117,7 +123,7 @@ def evaluate_circuit(
     if isinstance(circuit, Circuit):
         ablating = source_ablation(model, task, ablation)
         check_graph(model, circuit)
-        results = run_circuits(model, ablating, [circuit], cache)
+        results = run_circuits(model, ablating, [[circuit]], cache)
     elif isinstance(circuit, Iterable) and not isinstance(circuit, str):
         results = _run_heads(Patcher(model, task, ablation=ablation, cache=cache), circuit)
     else:
@@ -153,7 +159,7 @@ def faithfulness_curve(
 
     def measure(sizes: np.ndarray) -> np.ndarray:
         circuits = [graph.top(int(size)) for size in sizes]
-        return faithfulness(model, task, run_circuits(model, ablating, circuits, cache))
+        return faithfulness(model, task, run_circuits(model, ablating, [circuits], cache))
 
     n = geometric(graph.wiring.size, grid)
     n, values = refined(n, measure(n), measure, threshold, points=3)
@@ -178,7 +184,7 @@ def mib_scores(
     check_graph(model, graph)
     sizes = (MIB_FRACTIONS * graph.wiring.size).astype(int).tolist()
     circuits = [graph.top(size, signed=signed) for signed in (True, False) for size in sizes]
-    values = faithfulness(model, task, run_circuits(model, ablating, circuits, cache))
+    values = faithfulness(model, task, run_circuits(model, ablating, [circuits], cache))
     signed, absolute = values.mean(0).reshape(2, -1)
     cpr, cmd = np.trapezoid([signed, abs(1 - absolute)], MIB_FRACTIONS).tolist()
     return MibScores(cpr, cmd)

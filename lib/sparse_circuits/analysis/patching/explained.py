@@ -25,6 +25,11 @@ from .effects import Patcher, Recorded, baseline_of
 RANKINGS = ["per-prompt", "shared", "signed", "iterative", "random", "gradient"]
 
 
+def check_fit_on(ranking: str, fit_on: Task | None) -> None:
+    if (ranking == "shared") != (fit_on is not None):
+        raise InputError("ranking='shared' and fit_on=, a task of other prompts, go together.")
+
+
 def order_heads(effects: np.ndarray, sizes: np.ndarray, signed: bool = False) -> np.ndarray:
     """Head indices, the most useful first. If `signed`, heads against the answer come last."""
     usefulness = np.where(abs(effects) < NO_EFFECT, 0.0, -effects if signed else abs(effects))
@@ -112,8 +117,7 @@ def explained_effect(
     """
     check_choice("ranking", ranking, RANKINGS)
     check_share("threshold", threshold)
-    if (ranking == "shared") != (fit_on is not None):
-        raise InputError("ranking='shared' and fit_on=, a task of other prompts, go together.")
+    check_fit_on(ranking, fit_on)
     patcher = Patcher(model, task, ablation=ablation, plain=plain, cache=cache)
     x = np.arange(patcher.heads + 1) if grid is None else geometric(patcher.heads, grid)
 
