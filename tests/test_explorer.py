@@ -17,7 +17,7 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.report.explorer import TYPED, Explorer
+from sparse_circuits.report.explorer import EXAMPLE, TYPED, Explorer
 from sparse_circuits.report.parameters import plan
 from sparse_circuits.report.trace_panel import TracePanel
 from sparse_circuits.storage.files import NOTEBOOKS
@@ -168,6 +168,11 @@ def test_a_new_user_in_chromium(tmp_path):
         field("prompts").press("Tab")
         press("Run")
         expect("Patching heads")  # the progress bar
+        page.get_by_role("menuitem", name="Kernel", exact=True).click()
+        page.locator(".lm-Menu").get_by_text("Interrupt Kernel", exact=True).click()
+        expect("The run was stopped", "alert")
+        assert form.get_by_role("button", name="Save").is_disabled()
+        press("Run")
         expect("on 2 prompts")
         expect("nats")
         form.locator(".widget-slider", has_text="threshold").locator(".noUi-handle").press(
@@ -178,6 +183,15 @@ def test_a_new_user_in_chromium(tmp_path):
             press("Save")
             expect(f"heads-{number}")
         page.screenshot(path=tmp_path / "heads.png")
+        readout = form.locator(".widget-slider", has_text="threshold").locator(".widget-readout")
+        readout.fill("0.23")
+        readout.press("Enter")
+        expect("falls back")
+        field("task").select_option(TYPED)
+        field("corrupt prompt").fill(EXAMPLE["clean"].replace("drink", "book"))
+        form.get_by_text("force a doubtful task").click()
+        press("Run")
+        expect("Warning: There is nothing to explain", "alert")
     saved = tmp_path / "runs" / "quick"
     assert len(pd.read_csv(saved / "trace-1" / "trace.csv").query("model == 'Sparse GPT-2'")) == 4
     written = {path.name for path in (saved / "heads-2").iterdir()}

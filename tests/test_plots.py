@@ -10,6 +10,7 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
+from sparse_circuits.analysis.controls import with_threshold
 from sparse_circuits.report.notebook import as_html
 from sparse_circuits.results.curves import Curve
 from sparse_circuits.storage.files import staged
@@ -44,6 +45,10 @@ def results():
         sc.relation_scores(dense, "copy-names"),
         sc.salient_tokens(dense, (0, 0)),
     ]
+    yield from [sc.trace(dense, replace(task[0], metric="kl")), sc.trace(dense, task)]
+    yield from [sc.patch_layers(dense, task), sc.patch_heads(sparse, task, by_position=True)]
+    yield from [sc.head_patterns(sparse, task, heads) for heads in ([(0, 0)], [(0, 0), (1, 1)])]
+    yield sc.skills(sparse, dense, ["ioi", "agreement"], n=2)
     yield sc.measure(dense, ["Some text"])
 
 
@@ -95,3 +100,14 @@ def test_a_wide_band_does_not_squash_the_curve():
     figure = sc.plot(Curve("m", "heads", np.arange(3), values, np.arange(4), 4))
     figure.draw_without_rendering()
     assert figure.axes[0].get_ylim() == pytest.approx((-0.3, 1.3), abs=0.1)
+
+
+def test_a_closed_head_says_so():
+    figure = sc.plot(sc.head_patterns(with_threshold(tiny.load(), 2.0), "The key", [(0, 0)]))
+    assert "Closed" in figure.axes[0].texts[0].get_text()
+
+
+def test_maps_side_by_side_share_a_scale():
+    effects = sc.patch_heads(tiny.load(), tiny.task(tiny.load()))
+    first, second, _ = sc.plot([effects, replace(effects, values=effects.values / 9)]).axes
+    assert first.collections[0].get_clim() == second.collections[0].get_clim()

@@ -27,7 +27,9 @@ def patterns_figure(patterns: Mapping[str, np.ndarray], tokens: Sequence[str]) -
         )
         ax.set(xlabel="key (the token read)", ylabel="query (the reader)", title=plain(title))
         ax.tick_params(labelsize=9, length=0)
-        ax.plot([0, len(tokens), 0, 0], [0, len(tokens), len(tokens), 0], color="0.8", linewidth=1)
+        ax.plot(
+            [0, len(tokens), 0, 0], [0, len(tokens), len(tokens), 0], color="0.8", lw=1, zorder=0
+        )
         if not pattern.any():
             note = "Closed: this head reads\nnothing on this prompt."
             ax.text(0.5, 0.5, note, transform=ax.transAxes, ha="center", va="center", color="0.3")
@@ -50,7 +52,13 @@ def heads_figure(results: Sequence[Patterns]) -> Figure:
             y, x = divmod(number, count)
             shown = np.where(pattern == 0, np.nan, pattern)
             image = ax.imshow(shown, extent=(x, x + 0.88, y + 0.88, y), **COLOURS)
-            ax.plot(x + np.array([0, 0.88, 0, 0]), y + np.array([0, 0.88, 0.88, 0]), "0.8", lw=0.5)
+            ax.plot(
+                x + np.array([0, 0.88, 0, 0]),
+                y + np.array([0, 0.88, 0.88, 0]),
+                "0.8",
+                lw=0.5,
+                zorder=-1,
+            )
             ax.text(x + 0.9, y, "{}.{}".format(*head), ha="right", va="top", size=8)
         ax.set(xlim=(-0.05, room), ylim=(rows, -0.05))
         ax.set_title(f"{plain(result.model)}\n{len(result.heads)} heads", loc="left")

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from ..analysis.tracing.trace import head_patterns
 from ..plots import plot
+from ..plots.style import panels, styled
 from ..results.curves import Comparison
 from ..results.heads import EffectCurve
 from ..storage.files import write_bytes
@@ -91,6 +92,7 @@ class Explorer(Panel):
             raise self.problem
         return replace(self.result, threshold=self.threshold.value)
 
+    @styled
     def draw_curves(self) -> Figure:
         result, kept = replace(self.result, threshold=self.threshold.value), self.kept.value
         shares = " and ".join(f"{c.mean[kept]:.2f} in {c.model}" for c in result.curves)
@@ -102,9 +104,11 @@ class Explorer(Panel):
                     f"The curve of {curve.model} falls back, and stays up from {stays} heads."
                 )
         self.summary.value = as_html("\n".join(lines))
-        figure = plot(result)
-        figure.axes[0].axvline(kept, color="0.5", linewidth=1)
-        figure.axes[0].set_xlim(0, min(self.kept.max, max(3 * max(lasting), kept + 1, 12)))
+        (ax,) = panels(1, 5.2, 3.8)
+        ax.set_xlim(0, min(self.kept.max, max(3 * max(lasting), kept + 1, 12)))
+        ax.locator_params(axis="x", integer=True)
+        figure = plot(result, ax)
+        ax.axvline(kept, color="0.5", linewidth=1)
         show(self.curves, figure)
         return figure
 
