@@ -220,3 +220,14 @@ def test_the_stub_lists_every_public_name():
     stub = (tiny.ROOT / "lib" / "sparse_circuits" / "__init__.pyi").read_text()
     assert all(f"from .{home} import {name} as {name}" in stub for name, home in sc._HOMES.items())
     assert all(getattr(sc, name).__name__ == name for name in sc.__all__)
+
+
+def test_two_task_files_of_one_name_get_their_own_titles(tmp_path):
+    files = [tmp_path / folder / "task.json" for folder in "ab"]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text(json.dumps(tiny.RECORDS))
+    tasks = sc.Study("mine", {"out": str(tmp_path), "__annotations__": {"out": str}}).tasks(
+        files, tiny.load(), 2
+    )
+    assert [task.title for task in tasks] == ["task", "task (2)"]

@@ -164,10 +164,9 @@ def _adapter_table(adapter: str, name: str) -> pd.DataFrame:
 
 
 def short_runs() -> Rows:
-    yield ["run", "density", "nats above dense", "share of the dense effect kept"]
-    for name, rows in _adapter_table("sparse-gpt2-next", "runs").groupby("model", sort=False):
-        density, gap, kept = rows[["density", "gap", "kept"]].mean()
-        yield [name, f"{density:.3%}", f"{gap:.3f}", f"{kept:.0%}"]
+    yield ["run", "density", "nats above dense"]
+    for row in _adapter_table("sparse-gpt2-next", "runs").itertuples():
+        yield [row.run, f"{row.density:.3%}", f"{row.gap:.3f}"]
 
 
 def _skills(adapter: str) -> Rows:

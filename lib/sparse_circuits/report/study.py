@@ -17,6 +17,7 @@ from ..results.ratios import ratio_table
 from ..storage.files import writable_folder
 from ..storage.tables import write_table
 from ..storage.texts import read_texts, sentences
+from ..tasks.loading import load_task
 from ..tasks.task import Task
 from . import claims, notebook, publishing
 from .parameters import check_value, kinds_among
@@ -27,6 +28,7 @@ DEFAULTS = {
     "device": "auto",
     "dtype": "float32",
     "force": False,
+    "seed": 0,
 }
 
 
@@ -78,6 +80,10 @@ class Study:
         """Where each loaded model came from, but for those that a parameter no longer names."""
         loaded = self._loaded.items()
         return [source for name, (source, was) in loaded if not was or self._is_parameter(name)]
+
+    def tasks(self, names: Sequence[str], model: Model, n: int) -> list[Task]:
+        """`n` prompts of each task, under titles that differ."""
+        return distinct([load_task(name, model, n, self["seed"]) for name in names])
 
     def accept(self, result: Any) -> Any:
         """`result`, unless there is reason to doubt it and the parameter `force` is not set."""

@@ -174,8 +174,8 @@ class Comparison(Generic[AnyCurve]):
         return frame
 
 
-def distinct(results: Sequence[Comparison[Any]]) -> list[Comparison[Any]]:
-    """`results`, with a number after any title that an earlier one has."""
+def distinct(results: Sequence[Any]) -> list[Any]:
+    """Comparisons or tasks, with a number after any title that an earlier one has."""
     titles = [result.title for result in results]
     counts = (titles[:index].count(title) for index, title in enumerate(titles))
     pairs = zip(results, counts, strict=True)
