@@ -80,7 +80,7 @@ def test_the_shipped_gpt2_keeps_its_skills(sparse_gpt2):
         assert sc.score_task(sparse_gpt2, sc.load_task(name, sparse_gpt2, n=40)).accuracy >= 0.9
 
 
-@pytest.mark.parametrize("name", ["sparse-gpt2", "sparse-gpt2-unrehearsed", "sparse-smollm2"])
+@pytest.mark.parametrize("name", sorted(path.name for path in ADAPTERS.iterdir()))
 def test_a_shipped_model_is_what_its_card_and_recipe_say(name):
     model = sc.load_model(name, device="cpu")
     card, quality = model.card, sc.measure(model)
