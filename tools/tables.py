@@ -61,6 +61,20 @@ def results() -> Rows:
             ]
 
 
+def protocols() -> Rows:
+    yield [
+        "ablation",
+        "metric on Greater Than",
+        "heads for Greater Than",
+        "heads for IOI",
+        "distance",
+    ]
+    table = pd.read_csv(ROOT / "figures" / "protocol.csv")
+    for ablation, metric, *counts, distance in table.itertuples(index=False):
+        mark = ", the smallest" if distance == table["distance"].min() else ""
+        yield [f"`{ablation}`", f"`{metric}`", *map(str, counts), f"{distance:.2f}{mark}"]
+
+
 def prices() -> Rows:
     yield ["model", "attention edges open", "loss above dense", "accuracy, dense / sparse"]
     panels = _headline("explained_effect")["panels"]
