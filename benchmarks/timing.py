@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sparse_circuits.models.hardware import device_name, matmul_flops
+import sparse_circuits as sc
+from sparse_circuits.models.hardware import device_name, matmul_flops, pick_device
 from sparse_circuits.models.packing import Packed, packing_pays
 from sparse_circuits.report.publishing import package_versions
 from sparse_circuits.storage.files import write_json
@@ -31,6 +33,30 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         return rate
     linear, x = Packed(torch.nn.Linear(1024, 1024, bias=False)), torch.randn(1024, 1024)
     return max(rate, 2 * 1024**3 / min(timed(lambda: linear(x))[0] for _ in range(80)))
+
+
+def against_peak(
+    work: Callable[[], Any], flops: float, dtype: torch.dtype = torch.float32
+) -> tuple[dict[str, Any], Any]:
+    """Time `work`, whose necessary arithmetic is `flops`. The peak is measured on both sides."""
+    device = pick_device(None)
+    before = peak_flops(device, dtype)
+    seconds, value = timed(work)
+    peak = max(before, peak_flops(device, dtype))
+    return {
+        "seconds": seconds,
+        "dtype": str(dtype).removeprefix("torch."),
+        "peak_gflops": peak / 1e9,
+        "share_of_peak": flops / seconds / peak,
+    }, value
+
+
+def ioi_of_length(model: Any, tokens: int, count: int) -> Any:
+    """The first `count` IOI prompts of exactly that length, which no peer needs to pad."""
+    task = sc.load_task("ioi", model, n=30 * count)
+    pairs = [pair for pair in task.pairs if len(pair.clean) == tokens][:count]
+    assert len(pairs) == count
+    return replace(task, pairs=tuple(pairs))
 
 
 def save(name: str, device: torch.device, rows: dict[str, Any]) -> None:

@@ -49,6 +49,33 @@ def code_version(package: Path = Path(__file__).parents[1]) -> str:
     return digest.hexdigest()
 
 
+class Store:
+    """The cache's entries for one model, metric and `method`. Without a folder it keeps nothing."""
+
+    def __init__(
+        self, cache: PathLike | None, model: Model, task: Task | None, method: object
+    ) -> None:
+        is_cached = task is None or task.scorer.can_be_cached
+        self.folder = writable_folder(cache) if cache is not None and is_cached else None
+        metric = task and (task.scorer.name, task.bos)
+        self.key = self.folder and (code_version(), model.digest, model.device.type, metric, method)
+
+    def _name(self, item: object) -> str:
+        return f"{hashlib.sha256(repr((self.key, item)).encode()).hexdigest()[:32]}.safetensors"
+
+    def get(self, item: object) -> Arrays | None:
+        if self.folder:
+            with contextlib.suppress(InputError):  # missing or damaged: computed again
+                stored, _ = read_tensors(self.folder / self._name(item))
+                return {name: value.numpy().copy() for name, value in stored.items()}
+        return None
+
+    def put(self, item: object, arrays: Arrays) -> None:
+        if self.folder:
+            tensors = {name: torch.tensor(np.array(x)) for name, x in arrays.items()}
+            write_tensors(self.folder / self._name(item), tensors)
+
+
 def announce(what: str, model: Model, flops: float) -> None:
     if flops > 1e11 and (seconds := flops / (0.7 * matmul_flops(model.device))) >= LONG:
         say(f"{what}: about {duration(seconds)}.")
@@ -70,22 +97,10 @@ def map_items(
 
     The reprs of `method` and of an item must hold all that `work` uses, but for the task's metric.
     """
-    is_cached = cache is not None and (task is None or task.scorer.can_be_cached)
-    folder = writable_folder(cache) if cache is not None and is_cached else None
-    metric = task and (task.scorer.name, task.bos)
-    common = folder and (code_version(), model.digest, model.device.type, metric, method)
-
-    def entry(folder: Path, item: Item) -> Path:
-        key = hashlib.sha256(repr((common, item)).encode())
-        return folder / f"{key.hexdigest()[:32]}.safetensors"
+    store = Store(cache, model, task, method)
 
     def share(mine: Sequence[Item]) -> list[Arrays]:
-        done: dict[int, Arrays] = {}
-        if folder:
-            for index, item in enumerate(mine):
-                with contextlib.suppress(InputError):  # missing or damaged: computed again
-                    stored, _ = read_tensors(entry(folder, item))
-                    done[index] = {name: value.numpy().copy() for name, value in stored.items()}
+        done = {index: found for index, item in enumerate(mine) if (found := store.get(item))}
         todo = [index for index in range(len(mine)) if index not in done]
         announce(what, model, passes * model.flops_per_token * len(todo))
         batches = in_batches(lambda part: work([mine[i] for i in todo[part]]), len(todo), chunk)
@@ -94,9 +109,7 @@ def map_items(
             for batch in batches:
                 for arrays, index in zip(batch, waiting, strict=False):
                     done[index] = arrays
-                    if folder:
-                        tensors = {name: torch.tensor(np.array(x)) for name, x in arrays.items()}
-                        write_tensors(entry(folder, mine[index]), tensors)
+                    store.put(mine[index], arrays)
                 progress.update(len(batch))
         return [done[index] for index in range(len(mine))]
 

@@ -42,5 +42,7 @@ def compare(
     check_choice("value of over=", over, CURVES)
     check_same_tokens(dense, sparse)
     check_fit(sparse, task)
+    if over != "heads":
+        options.pop("seed", None)  # no ranking of edges is random
     curves = (CURVES[over](m, task, threshold=threshold, **options) for m in (dense, sparse))
     return Comparison(task.title, next(curves), next(curves), threshold, lasting=over != "heads")

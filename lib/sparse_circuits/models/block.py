@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,10 @@ def weight(linear: nn.Module) -> Tensor:
     """A linear map's weight as [in, out], however the module stores it."""
     stored = linear.get_parameter("weight")
     return stored if isinstance(linear, Conv1D) else stored.T
+
+
+def bias(linear: Any) -> Tensor:
+    return torch.zeros_like(weight(linear)[0]) if linear.bias is None else linear.bias
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
@@ -73,10 +78,10 @@ class Block:
     def project_apart(self, inputs: Tensor, rotation: Rotation, at: Sites) -> Projections:
         """`project`, with an input of its own for each q, k and v: [3, head, ..., width]."""
         x, heads = self.norm1(inputs), inputs.shape[1]
-        biases = self.per_head(lambda linear: linear(x.new_zeros(1, x.shape[-1])))
+        biases = self.per_head(bias)
         qkv = [
-            torch.einsum("h...w,whd->...hd", own, ungrouped(w, heads)) + ungrouped(bias, heads)
-            for own, w, bias in zip(x, self.per_head(weight), biases, strict=True)
+            torch.einsum("h...w,whd->...hd", own, ungrouped(w, heads)) + ungrouped(b, heads)
+            for own, w, b in zip(x, self.per_head(weight), biases, strict=True)
         ]
         terms = self._gate_terms(x[0], x[1])
         query_term, key_term = (t if t is None else t.diagonal(0, 0, -1) for t in terms)

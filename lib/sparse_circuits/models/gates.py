@@ -5,11 +5,25 @@ head's output is `gain * (open * softmax(scores)) @ values`, not renormalised.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .sites import Tape
+
 HIDDEN = -1e30  # the score of a key that a query cannot see; finite, so that gradients stay so
+
+
+def soft_gradients() -> dict[str, Any]:
+    """Hooks that leave gates hard, and give each the gradient of sigmoid(g)."""
+    gate_logits = Tape()
+
+    def soften(layer: int, is_open: Tensor) -> Tensor:
+        soft = gate_logits.pop(layer).sigmoid()
+        return is_open + (soft - soft.detach())
+
+    return {"gate_logits": gate_logits, "open": soften}
 
 
 class Gate(nn.Module):

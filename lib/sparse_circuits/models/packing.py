@@ -1,42 +1,72 @@
-"""Faster float32 linear maps for long runs without gradients, where the CPU gains from them.
+"""Faster float32 linear maps for long runs on frozen weights, where the CPU gains from them.
 
-On AMD's AVX-512 cores, torch's default matrix product is well below the hardware's rate. Its
-oneDNN operator, which torch.compile uses, comes close once the weights are packed in its layout.
+Torch's default matrix product lays the weights out anew in every call, which is slow for few rows,
+and on AMD's cores it is well below the hardware's rate for any number. Its oneDNN operator, which
+torch.compile uses, does better once the weights are packed in its layout.
 """
+
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .block import weight
-from .hardware import cpu_name, free_bytes
+from .hardware import free_bytes
 from .network import Network
 
 ROWS = 512  # the layout is chosen for products of about this many rows; any number works
 
 
-class Packed(nn.Module):
-    """A frozen linear map with a packed copy of its weights."""
+def _pack(matrix: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), ROWS)
 
-    def __init__(self, linear: nn.Module) -> None:
+
+def _multiply(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, linear: "Packed") -> Tensor:
+        context.linear = linear
+        return _multiply(x, linear.matrix, linear.bias)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
+        return _multiply(slope, context.linear.transposed), None
+
+
+class Packed(nn.Module):
+    """A frozen linear map. It packs a copy of its weights for each direction, on first use."""
+
+    def __init__(self, linear: Any) -> None:
         super().__init__()
-        matrix = weight(linear).T.contiguous()
-        self.matrix, self.bias = torch.ops.mkldnn._reorder_linear_weight(matrix, ROWS), linear.bias
+        self.weight = nn.Parameter(weight(linear).T, requires_grad=False)  # a view
+        self.bias = linear.bias
+
+    @functools.cached_property
+    def matrix(self) -> Tensor:
+        return _pack(self.weight)
+
+    @functools.cached_property
+    def transposed(self) -> Tensor:
+        return _pack(self.weight.T)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.matrix, self.bias, "none", [], "")
+        return _Product.apply(x, self)
 
 
 def packing_pays(device: torch.device, dtype: torch.dtype) -> bool:
     return (
         (device.type, dtype) == ("cpu", torch.float32)
-        and "AMD" in cpu_name()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
     )
 
 
 def packed(network: Network) -> Network:
-    """`network` for forward passes only: packed, if that pays and memory is to spare."""
+    """`network` with packed linear maps, if that pays and memory is to spare."""
     size = sum(weight(linear).nbytes for block in network.blocks for linear in block.maps.values())
     device, dtype = network.device, network.unembedding.dtype
     if not packing_pays(device, dtype) or 4 * size > free_bytes(device):

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator
 
+from ..errors import InputError
 from ..results.curves import Comparison, Curve, distinct
 from ..results.graph import FaithfulnessCurve
 from ..results.heads import GainCurve
@@ -135,9 +136,14 @@ def draw_mass(mass: Mass, ax: Axes) -> None:
 
 
 @styled
-def explained_effect_figure(results: Sequence[Comparison[Any]], caption: str = "") -> Figure:
+def explained_effect_figure(
+    results: Sequence[Comparison[Any]], caption: str = "", rows: int = 1
+) -> Figure:
     """A panel for each task. A second pair of models takes green and pink."""
-    axes = panels(len(results), 4.6 if len(results) < 3 else 3.5, 3.7, sharey=True)
+    if rows < 1 or len(results) % rows:
+        raise InputError(f"{len(results)} panels do not fill {rows} rows. Give other rows=.")
+    count = len(results) // rows
+    axes = panels(count, 4.6 if count < 3 else 3.5, 3.7, rows, sharey="row")
     for result, ax in zip(distinct(results), axes, strict=True):
         is_first_pair = result.dense.model == results[0].dense.model
         _draw_pair(result, ax, (BLUE, TAN) if is_first_pair else (GREEN, PINK))

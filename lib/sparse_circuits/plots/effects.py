@@ -19,7 +19,7 @@ def _table(effects: Effects) -> pd.DataFrame:
     mean = np.nanmean(effects.values, 0)
     if not effects.tokens:
         return pd.DataFrame(mean).rename_axis(index="layer", columns="head")
-    seen = pd.DataFrame(effects.tokens)
+    seen = pd.DataFrame(map(pd.Series, effects.tokens))
     names = [
         plain(words[0]) if words.nunique(False) == 1 else f"#{at}" for at, words in seen.items()
     ]

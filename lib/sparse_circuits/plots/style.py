@@ -38,14 +38,15 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
     return wrapper
 
 
-def panels(count: int, width: float, height: float, **options: Any) -> list[Axes]:
-    """A row of `count` panels, each `width` inches wide."""
+def panels(count: int, width: float, height: float, rows: int = 1, **options: Any) -> list[Axes]:
+    """`rows` rows of `count` panels, each `width` inches wide."""
+    size = (count * width, rows * height)
     figure, axes = plt.subplots(
-        1, count, figsize=(count * width, height), layout="constrained", squeeze=False, **options
+        rows, count, figsize=size, layout="constrained", squeeze=False, **options
     )
     if "inline" in matplotlib.get_backend():
         plt.close(figure)  # or a notebook would show it twice
-    return list(axes[0])
+    return list(axes.flat)
 
 
 def figure_of(ax: Axes) -> Figure:

@@ -114,13 +114,22 @@ def published_heads(*results: Traces) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def published_roles(task: str, circuits: Mapping[str, Circuit]) -> pd.DataFrame:
-    """How many of the published IOI heads of each role are in each circuit."""
+def published_roles(
+    task: str, circuits: Mapping[str, Circuit], by_name: bool = False
+) -> pd.DataFrame:
+    """How many of the published IOI heads of each role are in each circuit, or which."""
     known, columns = PUBLISHED["ioi_heads"], {}
     for name, circuit in circuits.items():
         if circuit.model.removeprefix("Sparse ") == known["model"] and task == "IOI":
             ours = {node for node in circuit.nodes if node.startswith("a")}
-            found = {f"{k}, of {len(h)}": len(ours & set(h)) for k, h in known["classes"].items()}
-            totals = {"published heads, of 26": sum(found.values()), "all heads": len(ours)}
-            columns[name] = found | totals
+            found = {
+                f"{role}, of {len(heads)}": [h[1:].replace("h", "") for h in heads if h in ours]
+                for role, heads in known["classes"].items()
+            }
+            totals = {
+                "published heads, of 26": sum(map(len, found.values())),
+                "all heads": len(ours),
+            }
+            show: Any = " ".join if by_name else len
+            columns[name] = {role: show(heads) for role, heads in found.items()} | totals
     return pd.DataFrame(columns)

@@ -23,6 +23,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import sparse_circuits as sc
 
 from .. import ranks
+from ..analysis.circuits.baselines import Baselines, source_ablation, wiring_of
+from ..analysis.circuits.learned import mask_gradient
 from ..analysis.controls import with_threshold
 from ..models.hardware import pick_device
 from ..models.model import Model
@@ -82,6 +84,14 @@ def _circuit(model: Model, task: Task) -> Any:
     return sc.evaluate_circuit(model, replace(task, metric="kl"), replace(empty, kept=kept)).metric
 
 
+@torch.no_grad()
+def _mask_gradient(model: Model, task: Task) -> Any:
+    """Of a fixed mask: a whole fit could take another turn on a rounding."""
+    base = Baselines(model.network, task.pairs, source_ablation(model, task, "corrupt"))
+    exists = wiring_of(model.network).exists
+    return mask_gradient(base, 0.7 * exists)[0][exists]
+
+
 def _trace(model: Model, task: Task) -> Any:
     """Of a fixed set: a search could take another turn on a rounding."""
     places = [(0, 1, 9, 3), *((1, head, 14, key) for head in range(3) for key in range(15))]
@@ -110,6 +120,7 @@ ON_ANY: dict[str, Callable[[Model, Task], Any]] = {  # these run on a dense and 
     "trace": _trace,
     "attribute_edges": lambda m, t: sc.attribute_edges(m, t).scores,
     "evaluate_circuit": _circuit,
+    "learned mask": _mask_gradient,
     "mediation": lambda m, t: sc.mediation(m, t.to_frame()["clean"]).heads.mean,
 }
 ON_DENSE: dict[str, Callable[[Model, Task], Any]] = {

@@ -21,6 +21,7 @@ class Graph:
     model: str
     wiring: Wiring
     scores: np.ndarray  # [source, destination]; positive where the circuit edge helps the metric
+    fitted_on: frozenset[Any] = field(default=frozenset(), kw_only=True)  # a mask's prompt pairs
 
     def __len__(self) -> int:
         return int(self._shown.sum())
@@ -40,7 +41,8 @@ class Graph:
         order = np.argsort(-scores if signed else -abs(scores), kind="stable")
         kept = np.zeros(self.scores.shape, bool)
         kept.flat[candidates[order[:n]]] = True
-        return Circuit(self.model, self.wiring, self.scores, self.wiring.without_dead_ends(kept))
+        kept = self.wiring.without_dead_ends(kept)
+        return Circuit(self.model, self.wiring, self.scores, kept, fitted_on=self.fitted_on)
 
     def by_head(self) -> np.ndarray:
         """The summed scores of the circuit edges out of each head: [layer, head]."""
@@ -76,6 +78,13 @@ class Circuit(Graph):
         return [
             name for index, name in enumerate([*self.wiring.sources, "logits"]) if index in used
         ]
+
+    def overlap(self, other: "Circuit") -> float:
+        """The circuit edges that both circuits have, as a share of those that either has."""
+        if not isinstance(other, Circuit) or other.wiring != self.wiring:
+            raise InputError("Give another circuit of the same architecture, such as graph.top(n).")
+        either = (self.kept | other.kept).sum()
+        return float((self.kept & other.kept).sum() / either) if either else 1.0
 
     def to_json(self, path: PathLike) -> None:
         """Write MIB's form, which lists every circuit edge of the graph with its score."""

@@ -9,6 +9,7 @@ run, and have no gradient.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from ...models.attention import ungrouped
 from ...models.block import Block, weight
 from ...models.hardware import in_batches
 from ...models.model import Model
+from ...models.packing import packed
 from ...models.sites import Tape
 from ...results.graph import Graph
 from ...storage.files import PathLike
@@ -27,15 +29,17 @@ from ...tasks.pair import Pair
 from ...tasks.task import Task
 from ..ablation import Ablation
 from ..chunks import Arrays, as_array, map_items, stacked
-from ..entry import analysis, passes
+from ..entry import analysis
 from ..judge import check_slope, gradients
 from ..scoring import as_scores, warn_of
 from .baselines import Baselines, pairs_at_once, source_ablation, wiring_of
+from .learned import PAIRS, UPDATES, learn_ranking
 
 # The prompts are cached, and dealt to processes, in parts. Every process must cut the same ones,
 # so their size cannot depend on free memory.
 MOST_PARTS, LEAST_PAIRS = 16, 20
 STEPS = 5
+START_PAIRS = 20  # that give a learned ranking its start
 
 
 def _at_head_inputs(block: Block, resid: Tensor, qkv: Tensor, slopes: Tensor) -> Tensor:
@@ -103,7 +107,7 @@ def _score_parts(
     cache: PathLike | None,
 ) -> list[Arrays]:
     """Each part's scores, summed over its prompts and averaged over `fractions`."""
-    network, wiring, task = model.network, wiring_of(model.network), ablation.task
+    network, wiring, task = packed(model.network), wiring_of(model.network), ablation.task
     size = pairs_at_once(network, ablation, len(fractions))
 
     def work(pairs: Sequence[Pair]) -> Arrays:
@@ -137,7 +141,30 @@ def own_graphs(model: Model, ablation: Ablation, cache: PathLike | None) -> list
     return [Graph(model.name, wiring_of(model.network), found["scores"]) for found in results]
 
 
-@analysis(passes(14))
+def _gradient_graph(
+    model: Model,
+    ablation: Ablation,
+    pairs: Sequence[Pair],
+    fractions: Tensor,
+    cache: PathLike | None,
+) -> Graph:
+    each = max(LEAST_PAIRS, math.ceil(len(pairs) / MOST_PARTS))
+    by_length = sorted(pairs, key=lambda pair: len(pair.clean))  # so that little is padding
+    parts = [by_length[start : start + each] for start in range(0, len(pairs), each)]
+    results = _score_parts(model, ablation, parts, fractions, cache)
+    baselines = np.concatenate([found["baseline"] for found in results])
+    warn_of(as_scores(model, ablation.task, baselines).doubts)
+    scores = stacked(results, "scores").sum(0) / len(pairs)
+    return Graph(model.name, wiring_of(model.network), scores)
+
+
+def _flops(size: Any, tokens: float, method: str = "eap-ig", updates: int = UPDATES) -> float:
+    """A mask's cost does not grow with the prompts, so it is reckoned for ones of 15 tokens."""
+    runs = 15 * (14 * START_PAIRS + 4 * PAIRS * updates) if method == "learned" else 14 * tokens
+    return runs * size.blocks
+
+
+@analysis(_flops)
 def attribute_edges(
     model: Model,
     task: Task,
@@ -145,20 +172,24 @@ def attribute_edges(
     steps: int = STEPS,
     *,
     ablation: str = "corrupt",
+    updates: int = UPDATES,
+    seed: int = 0,
     cache: PathLike | None = None,
 ) -> Graph:
-    """Score every circuit edge with "eap" or "eap-ig"."""
-    check_choice("method", method, ["eap", "eap-ig"])
-    check_count("steps", steps)
+    """Score every circuit edge with "eap", "eap-ig" or "learned".
+
+    "learned" starts from EAP-IG, and trains a mask for `updates` updates, drawn from `seed`. Give
+    it several hundred prompts, and judge its circuits on others. With a `cache`, it resumes.
+    """
+    check_choice("method", method, ["eap", "eap-ig", "learned"])
+    for name, count, least in (("steps", steps, 1), ("updates", updates, 1), ("seed", seed, 0)):
+        check_count(name, count, least)
     ablating = source_ablation(model, task, ablation)
     if method == "eap":
         check_slope(task, "method='eap-ig'")
-    fractions = torch.arange(steps) / steps if method == "eap-ig" else torch.ones(1)
-    each = max(LEAST_PAIRS, math.ceil(len(task) / MOST_PARTS))
-    by_length = sorted(task.pairs, key=lambda pair: len(pair.clean))  # so that little is padding
-    parts = [by_length[start : start + each] for start in range(0, len(task), each)]
-    results = _score_parts(model, ablating, parts, fractions, cache)
-    warn_of(as_scores(model, task, np.concatenate([r["baseline"] for r in results])).doubts)
-    return Graph(
-        model.name, wiring_of(model.network), stacked(results, "scores").sum(0) / len(task)
-    )
+    fractions = torch.ones(1) if method == "eap" else torch.arange(steps) / steps
+    if method != "learned":
+        return _gradient_graph(model, ablating, task.pairs, fractions, cache)
+    spread = task.pairs[:: math.ceil(len(task) / START_PAIRS)]
+    start = _gradient_graph(model, ablating, spread, fractions, cache)
+    return learn_ranking(model, ablating, start, int(updates), int(seed), cache)

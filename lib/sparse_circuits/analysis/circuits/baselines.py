@@ -53,6 +53,13 @@ class Baselines(Runs):
             for index, pair in enumerate(pairs):
                 outputs[:, index, : len(pair.clean) - start] = ablation.constant(pair, name)
 
+    def for_masked_runs(self) -> "Baselines":
+        """Itself, less the clean outputs that only `differences` needs. That halves its memory."""
+        if len(self.clean) > 1:
+            self.clean = {"input": self.clean["input"]}
+            self.ablated = {name: outputs.clone() for name, outputs in self.ablated.items()}
+        return self
+
     def differences(self) -> Tensor:
         """Each source's clean output minus its ablated output: [source, pair, pos, width]."""
         change = {name: self.clean[name] - self.ablated[name] for name in self.clean}

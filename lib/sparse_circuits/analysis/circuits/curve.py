@@ -32,7 +32,6 @@ def circuit_edge_curve(
     fit_on: Task | None = None,
     ablation: str = "corrupt",
     grid: int | None = None,
-    seed: int = 0,
     cache: PathLike | None = None,
 ) -> GainCurve:
     """At about `grid` sizes, and finer where the mean rises above `threshold` for good."""

@@ -13,6 +13,7 @@ import torch
 
 from ...errors import InputError, check_share, warn
 from ...models.model import Model
+from ...models.packing import packed
 from ...results.graph import Circuit, Evaluation, FaithfulnessCurve, Graph, MibScores
 from ...results.heads import NO_EFFECT
 from ...storage.files import PathLike
@@ -30,13 +31,18 @@ from .masked import MaskedRun
 MIB_FRACTIONS = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0])
 
 
-def check_graph(model: Model, graph: Graph) -> None:
+def check_graph(model: Model, task: Task, graph: Graph) -> None:
     if not isinstance(graph, Graph):
         raise InputError("Give a graph from attribute_edges, or a circuit from load_circuit.")
     if graph.wiring != (wiring := wiring_of(model.network)):
         raise InputError(
             f"The circuit is for a model of {graph.wiring}, and {model.name} has {wiring}. "
             "Evaluate it on the architecture that it was found in."
+        )
+    if seen := len(graph.fitted_on.intersection(task.pairs)):
+        warn(
+            f"The ranking was learned on {seen} of these {len(task)} prompts, which flatters it. "
+            "Judge it on others: fit on task[32:], say, and evaluate on task[:32]."
         )
 
 
@@ -47,16 +53,20 @@ def run_circuits(
 
     `lists` holds one list of circuits for all prompts, or one for each.
     """
-    network, task = model.network, ablation.task
+    network, task = packed(model.network), ablation.task
     keys = [hashlib.sha256(np.stack([c.kept for c in own]).data).digest() for own in lists]
     by_key = dict(zip(keys, lists, strict=True))
 
     def work(items: Sequence[tuple[Pair, bytes]]) -> list[Arrays]:
         pairs, circuits = [pair for pair, _ in items], by_key[items[0][1]]
         base = Baselines(network, pairs, ablation)
-        masks = [torch.tensor(circuit.kept).to(network.unembedding) for circuit in circuits]
-        masks += [] if ablation.name == "corrupt" else [torch.zeros_like(masks[0])]
-        states = torch.cat([MaskedRun(base, kept).states() for kept in masks], 1)
+        masks = [circuit.kept for circuit in circuits]
+        masks += [] if ablation.name == "corrupt" else [np.zeros_like(masks[0])]
+        runs = {
+            key: MaskedRun(base, torch.tensor(kept).to(network.unembedding)).states()
+            for key, kept in {kept.tobytes(): kept for kept in masks}.items()  # each only once
+        }
+        states = torch.cat([runs[kept.tobytes()] for kept in masks], 1)
         metrics, right = base.judge(states), base.judge.is_right(states)
         found = {
             "metrics": metrics[:, : len(circuits)],
@@ -122,7 +132,7 @@ def evaluate_circuit(
     """How the model does with only `circuit` live. A list of (layer, head)s keeps every MLP."""
     if isinstance(circuit, Circuit):
         ablating = source_ablation(model, task, ablation)
-        check_graph(model, circuit)
+        check_graph(model, task, circuit)
         results = run_circuits(model, ablating, [[circuit]], cache)
     elif isinstance(circuit, Iterable) and not isinstance(circuit, str):
         results = _run_heads(Patcher(model, task, ablation=ablation, cache=cache), circuit)
@@ -151,11 +161,12 @@ def faithfulness_curve(
 ) -> FaithfulnessCurve:
     """Faithfulness of `graph.top(n)` at about `grid` sizes, bisected where it crosses `threshold`.
 
-    Its `.circuit(threshold)` is the smallest circuit found that is that faithful.
+    That is done at the first crossing, and to within 5% at the one after which it stays. Its
+    `.circuit(threshold)` is the smallest circuit found that is that faithful.
     """
     check_share("threshold", threshold)
     ablating = source_ablation(model, task, ablation)
-    check_graph(model, graph)
+    check_graph(model, task, graph)
 
     def measure(sizes: np.ndarray) -> np.ndarray:
         circuits = [graph.top(int(size)) for size in sizes]
@@ -163,6 +174,7 @@ def faithfulness_curve(
 
     n = geometric(graph.wiring.size, grid)
     n, values = refined(n, measure(n), measure, threshold, points=3)
+    n, values = refined(n, values, measure, threshold, points=3, lasting=True)
     x, distinct = np.unique([len(graph.top(int(size))) for size in n], return_index=True)
     prompts, values = np.arange(len(task)), values[:, distinct]
     return FaithfulnessCurve(
@@ -181,7 +193,7 @@ def mib_scores(
 ) -> MibScores:
     """MIB's two areas over 0.1% to 100% of the circuit edges, on a linear axis of fractions."""
     ablating = source_ablation(model, task, ablation)
-    check_graph(model, graph)
+    check_graph(model, task, graph)
     sizes = (MIB_FRACTIONS * graph.wiring.size).astype(int).tolist()
     circuits = [graph.top(size, signed=signed) for signed in (True, False) for size in sizes]
     values = faithfulness(model, task, run_circuits(model, ablating, [circuits], cache))

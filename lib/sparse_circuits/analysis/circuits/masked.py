@@ -1,14 +1,36 @@
-"""Running a model with only some of its circuit edges.
+"""Running a model with only some of its circuit edges, and the gradient for that choice.
 
 A circuit edge outside the circuit carries its source's ablated output. So the residual stream is
 given every source's ablated output, and the sources' changes from those travel beside it. A
 destination reads the stream, plus the changes of its kept sources.
+
+The stream is then a constant, and each attention layer and MLP depends only on what it reads. So
+the gradient goes back through one of them at a time, and along the circuit edges in between.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...models.sites import Hook
+from ..judge import gradients
 from .baselines import Baselines, head_outputs, wiring_of
+
+
+def _add_mixed(total: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
+    """`total += weights @ rows`. A CPU skips the zeros, which are most of a small circuit."""
+    is_sparse = weights.is_cpu and weights.count_nonzero() < weights.numel() / 8
+    return total.addmm_(weights.to_sparse() if is_sparse else weights, rows)
+
+
+class Link(NamedTuple):
+    """What some sources wrote, and what the next destinations read."""
+
+    change: Tensor  # [source, pair, pos, width]
+    sources: slice
+    inputs: Tensor  # [destination, 1, pair, pos, width]
+    destinations: slice
 
 
 class MaskedRun:
@@ -17,29 +39,49 @@ class MaskedRun:
     def __init__(self, base: Baselines, kept: Tensor) -> None:
         self.base, self.kept, self.wiring = base, kept, wiring_of(base.network)
         self.changes = kept.new_empty(len(kept), base.ablated["input"].numel())
-        self.written = 0  # sources so far
+        self.written = slice(0)  # the latest sources
+        self.links: list[Link] = []
 
-    def states(self) -> Tensor:
+    def states(self, **hooks: Hook) -> Tensor:
         """The last position's final states, [pair, 1, width]."""
         start = self.base.ablated["input"]
         self.write(self.base.clean["input"] - start)
         sites = ("head_inputs", "z", "mlp_input", "mlp", "final")
-        return self.base.states(start, **{site: getattr(self, site) for site in sites})
+        return self.base.states(start, **{site: getattr(self, site) for site in sites}, **hooks)
+
+    @torch.enable_grad()
+    def gradient(self, loss: Tensor) -> Tensor:
+        """The gradient of `loss`, a function of `states()`, for `kept`."""
+        at_kept, at_changes = torch.zeros_like(self.kept), torch.zeros_like(self.changes)
+        for change, sources, inputs, destinations in reversed(self.links):
+            slopes, before = gradients(loss, [inputs])[0].flatten(1), slice(sources.stop)
+            at_kept[before, destinations] = self.changes[before] @ slopes.T
+            _add_mixed(at_changes[before], self.kept[before, destinations], slopes)
+            loss = change.flatten() @ at_changes[sources].flatten()  # as steep as the true one
+        return at_kept
 
     def write(self, change: Tensor) -> None:
         """Keep the next sources' changes, [source, pair, pos, width]."""
-        self.changes[self.written : self.written + len(change)] = change.flatten(1)
-        self.written += len(change)
+        self.change, self.written = (
+            change,
+            slice(self.written.stop, self.written.stop + len(change)),
+        )
+        self.changes[self.written] = change.detach().flatten(1)
 
-    def read(self, resid: Tensor, first: int, count: int = 1) -> Tensor:
-        """The inputs [destination, 1, pair, pos, width] of `count` destinations."""
-        weights = self.kept[: self.written, first : first + count].T
-        inputs = torch.addmm(resid.flatten(), weights, self.changes[: self.written])
-        return inputs.view(count, *resid.shape)
+    def read(self, resid: Tensor, destinations: slice) -> Tensor:
+        """Their inputs, [destination, 1, pair, pos, width]."""
+        before = slice(self.written.stop)
+        weights = self.kept[before, destinations].T
+        inputs = _add_mixed(resid.flatten().repeat(len(weights), 1), weights, self.changes[before])
+        inputs = inputs.view(-1, *resid.shape)
+        if torch.is_grad_enabled():
+            self.links.append(
+                Link(self.change, self.written, inputs.requires_grad_(), destinations)
+            )
+        return inputs
 
     def head_inputs(self, layer: int, resid: Tensor) -> Tensor:
-        first = self.wiring.head_destinations(layer).start
-        return self.read(resid, first, 3 * self.wiring.heads).unflatten(0, (3, -1))
+        return self.read(resid, self.wiring.head_destinations(layer)).unflatten(0, (3, -1))
 
     def z(self, layer: int, z: Tensor) -> Tensor:
         ablated = self.base.ablated["z"][layer]
@@ -47,7 +89,8 @@ class MaskedRun:
         return ablated[None]
 
     def mlp_input(self, layer: int, resid: Tensor) -> Tensor:
-        return self.read(resid, self.wiring.head_destinations(layer).stop)[0]
+        index = self.wiring.head_destinations(layer).stop
+        return self.read(resid, slice(index, index + 1))[0]
 
     def mlp(self, layer: int, output: Tensor) -> Tensor:
         ablated = self.base.ablated["mlp"][layer]
@@ -55,4 +98,4 @@ class MaskedRun:
         return ablated[None]
 
     def final(self, layer: int, resid: Tensor) -> Tensor:
-        return self.read(resid, len(self.wiring.destinations) - 1)[0]
+        return self.read(resid, slice(-1, None))[0]

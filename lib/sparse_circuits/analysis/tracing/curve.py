@@ -31,7 +31,6 @@ def attention_edge_curve(
     ranking: str = "per-prompt",
     ablation: str = "corrupt",
     grid: int | None = None,
-    seed: int = 0,
     cache: PathLike | None = None,
 ) -> GainCurve:
     """At about `grid` sizes, and finer where the mean rises above `threshold` for good."""

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ...errors import check_choice
 from ...models.attention import Layout, Projections, ungrouped
+from ...models.gates import soft_gradients
 from ...models.hardware import batch_size, in_batches
 from ...models.network import Network
 from ...models.sites import Tape
@@ -61,7 +62,9 @@ class Messages(Runs):
 
     def places(self, chosen: np.ndarray) -> np.ndarray:
         """[edge, 4]: layer, head, query and key."""
-        layer, head, row, key = np.unravel_index(self.edges.cpu()[chosen], self.patterns.shape)
+        layer, head, row, key = np.unravel_index(
+            self.edges.cpu().numpy()[chosen], self.patterns.shape
+        )
         return np.column_stack([layer, head, self.start + row, key])
 
     def _rows(self, sets: list[np.ndarray]) -> Tensor:
@@ -79,7 +82,7 @@ class Messages(Runs):
 
     def _metric(self, masks: Any, rows: Tensor, keep: Tape | None = None) -> Tensor:
         """Of each run, from each layer's mask."""
-        gate_logits, runs, (queries, keys, visible) = Tape(), len(masks[0]), self.layout
+        runs, (queries, keys, visible) = len(masks[0]), self.layout
 
         def among_resting(layer: int, fresh: Projections) -> Projections:
             for name in ("k", "v", "key_term"):
@@ -91,22 +94,17 @@ class Messages(Runs):
                 keep[layer] = fresh
             return fresh
 
-        def soften(layer: int, is_open: Tensor) -> Tensor:
-            soft = gate_logits.pop(layer).sigmoid()
-            return is_open + (soft - soft.detach())
-
         def add_others(layer: int, z: Tensor) -> Tensor:
             others = (1 - masks[layer]) * self.other_patterns[layer, :, rows]
             return z + (others.to(z.dtype) @ self.other_values[layer]).transpose(-2, -3)
 
-        softening: Any = {"gate_logits": gate_logits, "open": soften}
         states = self.network.run(
             self.embedded[:1, :, rows].expand(runs, -1, -1, -1),
             Layout(queries[:, rows], keys, visible[:, :, rows]),
             projections=among_resting,
             pattern=lambda layer, pattern: pattern * masks[layer],
             z=add_others,
-            **(softening if masks[0].requires_grad else {}),
+            **(soft_gradients() if masks[0].requires_grad else {}),
         )
         return self.judge(states[:, :, -1].transpose(0, 1))[0]
 
