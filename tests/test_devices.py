@@ -1,6 +1,7 @@
 """Hot code on other devices than the CPU."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -21,6 +23,7 @@ from sparse_circuits.analysis.patching import replay
 from sparse_circuits.cli import main
 from sparse_circuits.models.adapters import Adapter
 from sparse_circuits.models.families import describe
+from sparse_circuits.models.gates import soft_gradients
 from sparse_circuits.models.hardware import pick_device
 from sparse_circuits.models.sampling import sample
 from sparse_circuits.models.sites import Tape
@@ -74,10 +77,13 @@ def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family,
     masks = np.eye(12, dtype=bool).reshape(12, 3, 4)
     baselines = Baselines(network, task.pairs, Ablation("corrupt", task, None))
     scores = attribution._score_batch(baselines, torch.ones(2, device="meta"))
+    run = MaskedRun(baselines, scores.detach())
+    loss = run.states(**soft_gradients()).sum()
     outputs = [
-        replay.replay(network, base, base.z, np.full((3, 4), 2), masks),
+        replay.replay(network, base, base.z, np.ones((3, ids.shape[1], 4), bool), masks),
         scores,
         MaskedRun(baselines, scores).states(),
+        run.gradient(loss),
         sample(network, ids, 20, 1.0, torch.Generator())[1],
     ]
     assert all(output.is_meta for output in outputs)
@@ -109,8 +115,9 @@ def test_training_works_in_mixed_precision(tmp_path, monkeypatch, dtype):
 @needs_cuda
 @pytest.mark.parametrize("gate", [None, "budget"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_cuda_gives_the_cpu_results(family, gate):
-    cpu, cuda = (tiny.load(family, gate, device=device) for device in ("cpu", "cuda"))
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_cuda_gives_the_cpu_results(family, gate, dtype):
+    cpu, cuda = (tiny.load(family, gate, dtype, device) for device in ("cpu", "cuda"))
     task = tiny.task(cpu)
     circuit = sc.attribute_edges(cpu, task).top(60)
     for analyse in (
@@ -118,6 +125,7 @@ def test_cuda_gives_the_cpu_results(family, gate):
         lambda model: sc.patch_heads(model, replace(task, metric="prob-diff")).values,
         lambda model: sc.attribute_edges(model, task).scores,
         lambda model: sc.evaluate_circuit(model, task, circuit).metric,
+        lambda model: sc.attribute_edges(model, task, "learned", updates=1).top(5).kept * 1.0,
         lambda model: sc.mediation(model, [tiny.ROWS[0][0]]).heads.values,
         lambda model: sc.head_statistics(model),
         lambda model: sc.measure(model).loss,
@@ -126,10 +134,11 @@ def test_cuda_gives_the_cpu_results(family, gate):
 
 
 @needs_cuda
-def test_training_on_cuda_follows_the_cpu(tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_training_on_cuda_follows_the_cpu(tmp_path, dtype):
     options = {"steps": 5, "batch": 3, "rehearse": ["ioi"]}
     cpu, cuda = (
-        sc.sparsify(tiny.load(device=d), tmp_path / d, **options).card["quality"]
+        sc.sparsify(tiny.load(dtype=dtype, device=d), tmp_path / d, **options).card["quality"]
         for d in ("cpu", "cuda")
     )
     assert cuda["density"] == pytest.approx(cpu["density"], rel=0.05)
@@ -183,9 +192,40 @@ def test_each_process_takes_its_own_gpu_and_only_if_asked(monkeypatch, asked, gi
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: selected.append(str(device)))
-    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: None)
     assert str(pick_device(asked)) == given
     assert selected == [given] * (asked != "cpu")
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused_with_the_way_out(monkeypatch):
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)  # which needs no kernel
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    with pytest.raises(sc.InputError, match=r"no kernel image.*CUDA 12\.6"):
+        pick_device("cuda")
+
+
+def test_weights_are_read_straight_onto_the_device(folders, monkeypatch):
+    real, places = transformers.AutoModelForCausalLM.from_pretrained, []
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM,
+        "from_pretrained",
+        lambda *args, **options: places.append(options["device_map"]) or real(*args, **options),
+    )
+    assert sc.load_model(folders[0], device="cpu").is_fast
+    assert places == [torch.device("cpu")]
+
+
+def test_the_olmo_recipe_fits_one_card_only_because_it_accumulates(capsys):
+    def gibibytes(*flags):
+        command = ["sparsify", "olmo-7b", "--out", "unused", "--recipe", "sparse-olmo-7b"]
+        assert main([*command, "--dry-run", *flags]) == 0
+        return float(re.search(r"needs about ([\d.]+) GiB", capsys.readouterr().out)[1])
+
+    assert 26 < gibibytes() < 70 < gibibytes("--accumulate", "1")  # the weights alone take 26
+    assert not os.path.exists("unused")
 
 
 def test_free_memory_decides_neither_the_parts_of_an_attribution_nor_their_keys(
@@ -203,11 +243,12 @@ def test_the_doctor_passes_on_a_bare_image():
     program = (
         "import sys; from sparse_circuits.cli import main;"
         "sys.modules |= dict.fromkeys(['pydantic', 'papermill', 'transformer_lens']);"
+        "from sparse_circuits.report import doctor; doctor.FAMILIES = {'gpt2': {}};"
         "sys.exit(main(['doctor', '--device', 'cpu']))"
     )
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     table = subprocess.check_output([sys.executable, "-c", program], env=offline, text=True)
-    assert (table.count("ok (error"), table.count("skipped: no")) == (20, 4)
+    assert (table.count("ok (error"), table.count("skipped: no")) == (22, 4)
 
 
 def test_the_doctor_notices_a_wrong_number_and_a_crash(monkeypatch, capsys):
@@ -229,4 +270,4 @@ def test_the_whole_doctor_passes(processes):
     table = subprocess.check_output(
         [*tiny.launcher(processes), "doctor", "--device", "cpu"], text=True
     )
-    assert table.count("ok (error") == 24
+    assert table.count("ok (error") == 26

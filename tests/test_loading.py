@@ -136,7 +136,7 @@ def test_a_cpu_build_beside_a_gpu_is_flagged(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(shutil, "which", lambda name: name)
-    with pytest.warns(UserWarning, match="CPU build"):
+    with pytest.warns(UserWarning, match="cannot use it.*CUDA build"):
         assert hardware.pick_device(None).type == "cpu"
 
 

@@ -128,8 +128,11 @@ def test_a_prompt_does_not_depend_on_its_batch(gate, monkeypatch):
 
 def test_patching_computes_no_row_twice():
     masks, first = np.eye(6, dtype=bool).reshape(6, 3, 2), np.array([[0, 3], [1, 1], [0, 0]])
-    levels, _ = replay.plan(masks, first, length=4)
+    levels, _ = replay.plan(masks, np.arange(4)[:, None] >= first[:, None])
     assert [len(level.parent) for level in levels] == [4 + 4 + 1, 9 + 3 + 3, 7]
+    # A head that differs at one position, as in a sparse model, costs one row in its own layer.
+    levels, _ = replay.plan(masks, np.arange(4)[:, None] == first[:, None])
+    assert [len(level.parent) for level in levels] == [4 + 1 + 1, 9 + 1 + 1, 7]
 
 
 def test_ties_go_by_size_then_index():

@@ -12,11 +12,14 @@ import transformers
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.analysis.weights.statistics import reference_shares
+from sparse_circuits.models.adapters import read_card
 from sparse_circuits.models.sources import ADAPTERS
+from sparse_circuits.storage.files import checksum
 from sparse_circuits.tasks.loading import swap_subject
 from sparse_circuits.training.recipe import make_recipe
 from sparse_circuits.training.stages import read_stages
 
+SHIPPED = sorted(path.name for path in ADAPTERS.iterdir())
 TEXT = "When Mary and John went to the store, John gave a drink to"
 
 
@@ -80,16 +83,24 @@ def test_the_shipped_gpt2_keeps_its_skills(sparse_gpt2):
         assert sc.score_task(sparse_gpt2, sc.load_task(name, sparse_gpt2, n=40)).accuracy >= 0.9
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in ADAPTERS.iterdir()))
-def test_a_shipped_model_is_what_its_card_and_recipe_say(name):
-    model = sc.load_model(name, device="cpu")
-    card, quality = model.card, sc.measure(model)
-    assert quality.density == pytest.approx(card["quality"]["density"], rel=0.01)
-    assert quality.loss == pytest.approx(card["quality"]["loss"], abs=0.005)
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_model_follows_its_recipe(name):
+    card = read_card(ADAPTERS / name)
+    assert checksum(ADAPTERS / name / "weights.safetensors") == card["sha256"]
     assert [make_recipe(s["recipe"]) for s in card["stages"]] == [
         make_recipe(s) for s in read_stages(name)["stages"]
     ]
     assert sum(path.stat().st_size for path in (ADAPTERS / name).iterdir()) < 12e6
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "sparse-gpt2")) for n in SHIPPED]
+)
+def test_a_shipped_model_is_as_good_as_its_card_says(name):
+    model = sc.load_model(name, device="cpu")
+    stated, quality = model.card["quality"], sc.measure(model)
+    assert quality.density == pytest.approx(stated["density"], rel=0.01)
+    assert quality.loss == pytest.approx(stated["loss"], abs=0.005)
 
 
 def test_the_shipped_models_bridge_gives_its_logits(sparse_gpt2):

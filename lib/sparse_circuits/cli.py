@@ -50,11 +50,18 @@ def _sparsify(args: argparse.Namespace) -> None:
     if args.recipe and settings:
         raise InputError("--recipe sets everything. Copy its file and edit that, or leave it out.")
     stages = read_stages(args.recipe) if args.recipe else None
+    options = {k: v for k in vars(Options()) if (v := getattr(args, k)) is not None}
+    if args.dry_run:
+        from .report.costs import describe_training
+
+        record = stages or {"stages": [settings], "options": {}}
+        record["options"] |= options
+        print(describe_training(args.model, record, args.device, args.dtype))
+        return
     folder = writable_folder(args.out)
 
     dense = load_model(args.model, device=args.device, dtype=args.dtype)
-    names = ("init", "text", "validation", *vars(Options()))
-    options = {name: getattr(args, name) for name in names}
+    options |= {name: getattr(args, name) for name in ("init", "text", "validation")}
     if stages:
         folder = train_stages(dense, stages, folder, **options)
     else:
@@ -212,11 +219,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--rehearse", nargs="+", metavar="SKILL", help="mix in sentences that use these skills")
     add("--seed", type=int)
     add("--set", metavar=("KEY", "VALUE"), help="any other setting of the recipe", **pair)
-    add("--recompute", action="store_true", help="save memory by activation checkpointing")
-    add("--accumulate", type=int, default=1, metavar="PARTS", help="run each batch in parts")
-    add("--checkpoint-every", type=int, default=25, metavar="STEPS")
-    add("--validate-every", type=int, default=0, metavar="STEPS", help="log the validation loss")
+    add(
+        "--recompute",
+        action="store_true",
+        default=None,
+        help="save memory by activation checkpointing",
+    )
+    add("--accumulate", type=int, metavar="PARTS", help="run each batch in parts")
+    add("--checkpoint-every", type=int, metavar="STEPS", help="default: 25")
+    add("--validate-every", type=int, metavar="STEPS", help="log the validation loss")
     add("--validation", metavar="FILE", help="text to measure on (default: the shipped text)")
+    add("--dry-run", action="store_true", help="only estimate arithmetic, memory and time")
 
     add = command(_compare, "draw the explained effect of two models", loading, reading)
     add("model_a", metavar="MODEL_A")

@@ -18,22 +18,26 @@ from ..errors import InputError, check_choice, warn
 Value = TypeVar("Value")
 
 CPU_BATCH_BYTES = 2**29  # a CPU gains nothing from larger batches, so memory stays flat
+OTHER_BUILD = (
+    "A GPU needs a CUDA build of torch: for CUDA 12.6 if it is older than a T4 or its driver is "
+    "older than 580, and otherwise the default one."
+)
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
     """CUDA where there is one, else the CPU. MPS only on request."""
     if device is None or device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        if torch.version.cuda is None and shutil.which("nvidia-smi"):
-            warn("An NVIDIA GPU seems present, but torch is a CPU build. Install a CUDA build.")
+        if device == "cpu" and shutil.which("nvidia-smi"):
+            warn(f"An NVIDIA GPU seems present, but torch cannot use it. {OTHER_BUILD}")
     if str(device) == "cuda" and "LOCAL_RANK" in os.environ:  # each of torchrun's has its own
         device = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
-        torch.empty(0, device=device)
+        torch.ones(1, device=device)  # runs a kernel, which a build may lack for an old GPU
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InputError(
             f"The device {device!r} is not available ({str(error).splitlines()[0]}). "
-            "Use 'auto', 'cpu', 'cuda' or 'mps'."
+            "Use 'auto', 'cpu', 'cuda' or 'mps'." + f" {OTHER_BUILD}" * ("cuda" in str(device))
         ) from error
     chosen = torch.device(device)
     if chosen.type == "cuda" and chosen.index is not None and "LOCAL_RANK" in os.environ:

@@ -106,7 +106,12 @@ def _dense(
         where["revision"] = revision = check_weights(source, revision, empty.config)
         with explained_failures(source):
             hf, report = transformers.AutoModelForCausalLM.from_pretrained(
-                source, dtype=dtype, use_safetensors=True, output_loading_info=True, **where
+                source,
+                dtype=dtype,
+                device_map=device,  # so that a large model never lies whole in the host's memory
+                use_safetensors=True,
+                output_loading_info=True,
+                **where,
             )
             if tokenizer is None:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(source, **where)

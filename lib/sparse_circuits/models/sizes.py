@@ -1,12 +1,23 @@
 """A model's size, from its configuration alone. No weights are downloaded."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from .model import linear_flops
 from .sources import KNOWN, adapter_folder, base_of, outline, resolve
+
+
+def without_weights(model: str) -> Any:
+    """The transformers model of that name, or of an adapter's base, on the meta device."""
+    adapter = adapter_folder(model)
+    source, revision = resolve(*base_of(adapter)) if adapter else resolve(model)
+    if sizes := KNOWN.get(source, {}).get("sizes"):  # the paper preset is costed offline
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes))
+    return outline(source, revision)
 
 
 @dataclass(frozen=True)
@@ -21,13 +32,7 @@ class Size:
 
     @classmethod
     def of(cls, model: str) -> "Size":
-        adapter = adapter_folder(model)
-        source, revision = resolve(*base_of(adapter)) if adapter else resolve(model)
-        if sizes := KNOWN.get(source, {}).get("sizes"):  # the paper preset is costed offline
-            with torch.device("meta"):
-                hf = AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes))
-        else:
-            hf = outline(source, revision)
+        hf = without_weights(model)
         config, (vocab, width) = (
             hf.config.get_text_config(),
             hf.get_output_embeddings().weight.shape,

@@ -11,12 +11,21 @@ import pandas as pd
 
 from ..analysis.entry import FORMULAS
 from ..errors import InputError
-from ..models.hardware import check_room, device_name, matmul_flops, pick_device, pick_dtype
+from ..models.hardware import (
+    check_room,
+    device_name,
+    free_bytes,
+    matmul_flops,
+    pick_device,
+    pick_dtype,
+)
 from ..models.sizes import Size
 from ..models.sources import resolve
 from ..progress import duration
 from ..storage.files import DATA, read_json
 from ..tasks.loading import BUILT_IN
+from ..training.loop import Options
+from ..training.memory import training_bytes
 from ..training.recipe import make_recipe
 from ..training.sparsify import training_flops
 from ..training.stages import read_stages
@@ -59,21 +68,34 @@ def _costs(name: str, parameters: Mapping[str, Any]) -> list[Cost]:
     return [each for each in variables.get("costs", []) if each.models[0]]
 
 
+def describe_training(dense: str, record: Mapping[str, Any], device: str, dtype: str) -> str:
+    """The estimated cost of the stages of a recipe, and whether they fit the device."""
+    size, chosen, options = Size.of(dense), pick_device(device), Options(**record["options"])
+    recipes = [make_recipe(stage) for stage in record["stages"]]
+    flops = sum(training_flops(size.blocks, size.unembedding, r, sampled=True) for r in recipes)
+    needed = max(training_bytes(dense, r, options, pick_dtype(dtype)) for r in recipes)
+    seconds, free = flops / EFFICIENCY / matmul_flops(chosen), free_bytes(chosen)
+    said = (
+        f"Training takes an estimated {flops:.1e} FLOP, or {duration(seconds)} at the float32 rate "
+        f"of {device_name(chosen)}. With {dtype} weights it needs about {needed / 2**30:.1f} GiB, "
+        f"and {free / 2**30:.1f} GiB is free there."
+    )
+    return said + " --accumulate, --recompute and --dtype bfloat16 each save some." * (
+        needed > free
+    )
+
+
 def training_advice(dense: str, device: str) -> str:
     """The command that makes a sparse `dense`, and its estimated cost."""
-    size, source = Size.of(dense), resolve(dense)[0]
-    files = (DATA / "recipes").glob("*.json")
+    source, files = resolve(dense)[0], (DATA / "recipes").glob("*.json")
     shipped = sorted(path.stem for path in files if read_json(path)["model"] == source)
-    recipes = [make_recipe(s) for s in (read_stages(shipped[0])["stages"] if shipped else [{}])]
-    flops = sum(training_flops(size.blocks, size.unembedding, r, sampled=True) for r in recipes)
-    chosen, out = pick_device(device), f"runs/sparse-{Path(dense).name}"
-    seconds = flops / EFFICIENCY / matmul_flops(chosen)
-    options = f" --recipe {shipped[0]} --dtype bfloat16 --recompute" if shipped else ""
+    record = read_stages(shipped[0]) if shipped else {"stages": [{}], "options": {}}
+    flags = f" --recipe {shipped[0]}" if shipped else ""
     return (
         f"There is no sparse {dense} yet. Train one with\n"
-        f"  sparse-circuits sparsify {dense} --out {out}{options}\n"
-        f"(an estimated {flops:.1e} FLOP, or {duration(seconds)} in float32 on "
-        f"{device_name(chosen)}), then give the folder that it names as that sparse model, with -p."
+        f"  sparse-circuits sparsify {dense} --out runs/sparse-{Path(dense).name}{flags}\n"
+        f"and give the folder that it names as that sparse model, with -p. "
+        + describe_training(dense, record, device, "float32")
     )
 
 

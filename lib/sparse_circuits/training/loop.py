@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import ranks
-from ..errors import InputError
+from ..errors import InputError, check_count
 from ..models.adapters import Adapter
 from ..progress import bar
 from .batches import Batches
@@ -45,6 +45,10 @@ class Options:
     validate_every: int = 0
     recompute: bool = False
     accumulate: int = 1
+
+    def __post_init__(self) -> None:
+        for name, least in (("checkpoint_every", 1), ("validate_every", 0), ("accumulate", 1)):
+            check_count(name, getattr(self, name), least)
 
 
 def train(

@@ -14,7 +14,7 @@ from .. import ranks
 from ..analysis.entry import FORMULAS
 from ..analysis.quality import measure
 from ..analysis.scoring import score_task
-from ..errors import InputError, check_count
+from ..errors import InputError
 from ..models import adapters
 from ..models.hardware import device_name, matmul_flops
 from ..models.loading import load_model
@@ -70,8 +70,6 @@ def train_stage(
 ) -> Path:
     """`sparsify`, without loading the result."""
     options = Options(**{k: settings.pop(k) for k in vars(Options()) if k in settings})
-    for name, least in (("checkpoint_every", 1), ("validate_every", 0), ("accumulate", 1)):
-        check_count(name, getattr(options, name), least)
     start = None if init is None else adapter_folder(init)
     if init is not None and start is None:
         raise InputError(f"{init} is not an adapter. Give init a finished sparsify folder.")

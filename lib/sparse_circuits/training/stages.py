@@ -8,6 +8,7 @@ from ..errors import InputError, check_choice
 from ..models.adapters import CARD, read_card
 from ..models.model import Model
 from ..storage.files import DATA, PathLike, check_version, read_json, write_json
+from .loop import Options
 from .recipe import make_recipe
 from .sparsify import train_stage
 
@@ -33,6 +34,10 @@ def read_stages(recipe: str) -> dict[str, Any]:
             raise InputError(f"{path} needs 'shared' settings, and a list of 'stages' of settings.")
     for stage in record["stages"]:
         make_recipe(stage)
+    if not isinstance(record.setdefault("options", {}), dict):
+        raise InputError(f'{path} needs its options in the form {{"accumulate": 4}}.')
+    for name in record["options"]:
+        check_choice("option of a recipe", name, vars(Options()))
     return record
 
 
@@ -42,7 +47,7 @@ def train_stages(
     """Train into `out/stage-1`, `out/stage-2` and so on. Returns the last stage's folder."""
     for number, settings in enumerate(record["stages"], 1):
         folder = Path(out) / f"stage-{number}"
-        init = train_stage(dense, folder, init=init, **options, **settings)
+        init = train_stage(dense, folder, init=init, **record["options"] | options, **settings)
     if "runs_tried" in record and ranks.is_first():
         write_json(folder / CARD, read_card(folder) | {"runs_tried": record["runs_tried"]})
     return folder

@@ -5,8 +5,8 @@ twice, and none that cannot reach the metric:
 
 1. Runs whose masks agree up to a layer share one *state* up to there. States form a tree whose
    root is the unpatched run, so a patch at layer l costs nothing below l.
-2. A state has *rows* only from the first position at which a donor's z differs. Earlier
-   positions read the root's rows, and the prefix that all states share is recorded once.
+2. A state has *rows* only where a donor's z differs, and from the next layer on at all later
+   positions. The others read the root's rows, and the prefix that all share is recorded once.
 3. All rows of all states go through a layer's linear maps as one matrix.
 4. After the last layer's attention, only the last position is kept.
 
@@ -42,22 +42,23 @@ class Level(NamedTuple):
     patched: np.ndarray  # [row after, head]
 
 
-def plan(masks: np.ndarray, first: np.ndarray, length: int) -> tuple[list[Level], np.ndarray]:
+def plan(masks: np.ndarray, differs: np.ndarray) -> tuple[list[Level], np.ndarray]:
     """The levels, and each run's row at the end.
 
-    `first` [layer, head] is the position from which the donor's z differs.
+    `differs` [layer, pos, head] says where the donor's z is not the run's own.
     """
     masks = np.concatenate([np.zeros_like(masks[:1]), masks])  # the root is state 0 throughout
-    state, start = np.zeros(len(masks), int), np.full(len(masks), length - 1)
-    start[0] = 0
-    positions = np.arange(length)
+    state, positions = np.zeros(len(masks), int), np.arange(differs.shape[1])
+    changed = np.zeros((len(masks), len(positions)), bool)  # [run, pos]
+    changed[0] = True
     rows_of, levels = positions[None], []
     for layer, patched in enumerate(masks.transpose(1, 0, 2)):
-        start = np.minimum(start, np.where(patched, first[layer], length).min(1))
+        changed = np.logical_or.accumulate(changed, 1) | (patched @ differs[layer].T)
         keys = np.column_stack([state, np.packbits(patched, axis=1)])
         _, run, child = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-        is_last = layer == masks.shape[1] - 1
-        owned = positions >= np.where(is_last, length - 1, start[run])[:, None]  # [state, pos]
+        owned = changed[run]  # [state, pos]
+        if layer == masks.shape[1] - 1:
+            owned[:] = positions == positions[-1]
         owner, position = owned.nonzero()
         levels.append(Level(rows_of, state[run][owner], position, patched[run][owner]))
         rows_of = np.where(owned, owned.cumsum().reshape(owned.shape) - 1, positions)
@@ -94,12 +95,12 @@ def _gather(fresh: Projections, shared: Projections, rows_of: Tensor, queries: i
 
 
 def replay(
-    network: Network, base: Recording, donor: Tensor, first: np.ndarray, masks: np.ndarray
+    network: Network, base: Recording, donor: Tensor, differs: np.ndarray, masks: np.ndarray
 ) -> Tensor:
     """The last position's normalised final state [run, width], for masks [run, layer, head]."""
     device, length = network.device, len(base.ids)
-    prefix = int(first[masks.any(0)].min(initial=length - 1))
-    levels, final_rows = plan(masks, first - prefix, length - prefix)
+    prefix = int((differs & masks.max(0)[:, None]).nonzero()[1].min(initial=length - 1))
+    levels, final_rows = plan(masks, differs[:, prefix:])
     position = torch.arange(length - prefix, device=device)
     rotations = network.rotations(prefix + position[None])
     resid = network.embed(base.ids[prefix:], prefix + position)  # [row, width]
@@ -142,14 +143,13 @@ class FastPair:
         network, base = self.network, self.recordings[side]
         length = len(base.ids)
         differs = (donor != base.z).any(-1).cpu().numpy()  # [layer, pos, head]
-        first = np.where(differs.any(1), differs.argmax(1), length)
         # A run that replaces only outputs by their equals is the unpatched run.
-        masks = masks & (masks & (first < length)).any((1, 2), keepdims=True)
+        masks = masks & (masks & differs.any(1)).any((1, 2), keepdims=True)
         distinct, which = np.unique(masks.reshape(len(masks), -1), axis=0, return_inverse=True)
         distinct = distinct.reshape(-1, *masks.shape[1:])
 
         def work(part: slice) -> Tensor:
-            return replay(network, base, donor, first, distinct[part])
+            return replay(network, base, donor, differs, distinct[part])
 
         size = batch_size(network.device, 4 * length * (24 * network.width + 6 * differs[0].size))
         return torch.cat(list(in_batches(work, len(distinct), size)))[which.ravel()]

@@ -1,0 +1,71 @@
+"""An estimate of the memory that training needs on its device, without any weights.
+
+One step is run on the meta device, where tensors have shapes but no values, and what it keeps for
+the backward pass is added up. So the estimate follows the model's family and the recipe.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..models.adapters import Adapter
+from ..models.families import describe
+from ..models.network import Network
+from ..models.sites import Tape
+from ..models.sizes import without_weights
+from .batches import COMMON, TAIL, TOKENS_AT_ONCE
+from .loop import Options
+from .objective import TrainingGates
+from .recipe import Recipe
+
+LOGIT_COPIES = 6  # of the student's and the teacher's, with the loss's terms and their gradient
+
+
+def _kept_for_backward(network: Network, frozen: list[Tensor], recipe: Recipe, rows: int) -> int:
+    storages: dict[Any, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    ids = torch.zeros(rows, recipe.context, dtype=torch.long, device="meta")
+    gates = TrainingGates(replace(recipe, gate="budget"), ids[:, 0], ids > 0, step=0)
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        network.hidden(ids, gate_logits=gates.read, open=gates.straight_through)
+    for weight in frozen:
+        storages.pop(weight.untyped_storage(), None)
+    return sum(storages.values())
+
+
+def _gathering(dense: Network, recipe: Recipe) -> int:
+    """Sampling's keys and values in float32, its logits, and the states that it returns."""
+    rows = min(max(1, TOKENS_AT_ONCE // recipe.context), recipe.pool * recipe.text_rows)
+    rows = min(rows, math.ceil(recipe.steps / recipe.passes) * recipe.text_rows)
+    projections = Tape()
+    dense.hidden(torch.zeros(1, 1, dtype=torch.long, device="meta"), projections=projections)
+    each_token = sum(p.k.numel() + p.v.numel() for p in projections.values()) + 2 * dense.width
+    return 4 * rows * (recipe.context * each_token + 2 * len(dense.unembedding))
+
+
+def training_bytes(model: str, recipe: Recipe, options: Options, dtype: torch.dtype) -> int:
+    """The peak on one device that trains alone: in a step, or while text is gathered."""
+    hf = without_weights(model).requires_grad_(False).to(dtype)
+    if (dense := describe(hf)) is None:
+        raise InputError(f"{model} is of no family that can be trained. See docs/api.md.")
+    with torch.device("meta"):
+        adapter = Adapter(dense, recipe.gate, recipe.gate_bias, recipe.rank)
+    weights, trained = list(hf.parameters()), list(adapter.parameters())
+    held = sum(p.nbytes for p in weights) + 4 * sum(p.nbytes for p in trained)  # with Adam's state
+
+    rows, layers = math.ceil(recipe.batch / options.accumulate), len(dense.blocks)
+    states = 4 * recipe.context * dense.width  # of one row
+    kept = _kept_for_backward(adapter.attached(dense), weights + trained, recipe, rows)
+    if options.recompute:
+        kept = kept // layers + layers * rows * states
+    columns = min(len(dense.unembedding), COMMON + TAIL + recipe.batch * recipe.context // 4)
+    logits = 4 * columns * (LOGIT_COPIES * rows * recipe.context + 2 * dense.width)
+    return held + max(kept + logits + recipe.batch * states, _gathering(dense, recipe))
