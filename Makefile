@@ -4,11 +4,13 @@ READY := .venv/ready
 
 .PHONY: run figures verify test test-slow lint lab bench notebooks setup lock
 
-run: $(READY)  ## the three figures on small settings, into runs/quick/
+run: $(READY)  ## one trace, then the three figures on small settings, into runs/quick/
+	$(BIN)/sparse-circuits trace gpt2 sparse-gpt2 --out runs/quick --answer small --wrong-answer cold \
+		--clean 'The opposite of "large" is "' --corrupt 'The opposite of "hot" is "'
 	$(BIN)/sparse-circuits figures --preset quick
 
 figures: $(READY)  ## the published figures, into figures/
-	$(BIN)/sparse-circuits figures explained_effect cumulative_mass head_statistics mechanism circuits robustness --preset full
+	$(BIN)/sparse-circuits figures explained_effect rankings cumulative_mass head_statistics mechanism circuits addition robustness --preset full
 	$(BIN)/python tools/tables.py
 
 verify: $(READY)  ## check the committed numbers, and compute a sample of them afresh
@@ -30,6 +32,9 @@ lab: $(READY)  ## the interactive explorer
 
 bench: $(READY)  ## timings, into benchmarks/results/; run it on an idle machine
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/first_call.py
+	$(BIN)/python benchmarks/edges.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/tokens.py

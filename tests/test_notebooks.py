@@ -18,6 +18,9 @@ NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 MECHANISM = tiny.RECORDS[0] | {"n_prompts": 3, "force": True}
 MECHANISM["letters"] = ["apple", "tiger", "cloud", "paper", "engine"]
 
+MASK = {"fit_prompts": 4, "updates": 2}
+TOY = {"layers": 2, "heads": 2, "dense_steps": 150, "n_seeds": 1, "n_prompts": 12}
+
 
 def figures(names, out, preset="quick", **values):
     values = {"cache": out / "cache", "device": "cpu"} | values
@@ -40,6 +43,7 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
         "models": f"{folders[0]},{pythia}",
         "n_prompts": 3,
         "second_n_prompts": 2,
+        "grid": 4,
         "force": "true",
     }
     out = tmp_path / "out"
@@ -53,8 +57,11 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     panels, table = record["headline"]["panels"], pd.read_csv(out / "explained_effect.csv")
     assert list(panels) == ["Greater Than", "IOI", "Docstring", "IOI Long"]
     models = [sc.load_model(folder, device="cpu") for folder in folders]
-    expected = sc.compare(*models, sc.load_task("ioi", models[0], n=3))
+    task = sc.load_task("ioi", models[0], n=3)
+    expected = sc.compare(*models, task, ablation="mean", grid=4)
     assert panels["IOI"]["ratio"] == expected.ratio
+    usual = record["headline"]["default_protocol"]["IOI"]
+    assert usual["ratio"] == sc.compare(*models, task, grid=4).ratio
     assert table[table["panel"] == "IOI"]["mean"].tolist() == pytest.approx(
         expected.to_frame()["mean"].tolist(), abs=1e-4
     )
@@ -69,7 +76,8 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("circuits", {"n_prompts": 2, "force": True}),
+        ("circuits", {"n_prompts": 2, "force": True, "tasks": "ioi", "method": "learned"} | MASK),
+        ("rankings", {"n_prompts": 2, "force": True, "tasks": "ioi", "grid": 4}),
         ("sparsify", {"steps": 2, "n_prompts": 2, "lengths": "16,64"}),
         ("mechanism", MECHANISM | {"letters": ",".join(MECHANISM["letters"])}),
     ],
@@ -191,11 +199,26 @@ def test_every_cell_can_be_run_twice(folders, tmp_path, name):
     values = MECHANISM | {"dense": folders[0], "sparse": folders[1], "models": [folders[0]]}
     values |= {"n_prompts": 2, "steps": 2, "lengths": [16], "device": "cpu", "tasks": ["ioi"]}
     values |= {"out": str(tmp_path), "cache": str(tmp_path / "cache")}
+    values |= MASK | {"grid": 4} | (TOY if name == "addition" else {})
     tiny.run_cells(NOTEBOOKS / f"{name}.ipynb", values, times=2)
-    if name != "explore":
+    if name == "addition":
+        scores = pd.read_csv(tmp_path / "addition.csv")
+        assert scores["model"].tolist() == ["toy", "Sparse toy"]
+        assert scores["loss"].max() < 2  # a guess at each digit would cost 2.3
+        assert list(verify.failures(tmp_path, seed=None)) == []
+    elif name != "explore":
         record = json.loads((tmp_path / f"{name}.json").read_text())
         assert [model["name"] for model in record["models"]] == ["tiny", "Sparse tiny (sparse)"]
         assert not pd.read_csv(tmp_path / f"{name}.csv").duplicated().any()
+
+
+def test_a_corruption_goes_to_the_tasks_that_have_it(tmp_path):
+    study = sc.Study("mine", {"out": str(tmp_path), "__annotations__": {"out": str}})
+    tasks = study.tasks(["greater-than", "ioi"], tiny.load(), 2, "log-sum-exp", "other event")
+    assert [task.title for task in tasks] == ["Greater Than, other event", "IOI"]
+    assert {task.metric for task in tasks} == {"log-sum-exp"}
+    with pytest.raises(sc.InputError, match="subject swapped"):
+        study.tasks(["ioi"], tiny.load(), 2, corruption="subject swaped")
 
 
 def test_a_figure_is_published_with_the_parameters_that_it_has_by_then(folders, tmp_path):

@@ -4,13 +4,14 @@ import sys
 
 import nbformat
 
-from sparse_circuits.report.parameters import plan
+from sparse_circuits.report.parameters import declared, notebook_path
 from sparse_circuits.report.runner import execute
 from sparse_circuits.storage.files import NOTEBOOKS, write_text
 
 # The explorer's output is a live widget, which a stored notebook cannot show.
 names = sys.argv[1:] or [p.stem for p in sorted(NOTEBOOKS.glob("*.ipynb")) if p.stem != "explore"]
-for name, parameters in plan(names, "quick", None, []).items():
+for name in names:
+    parameters = {key: default for key, (_, default) in declared(notebook_path(name)).items()}
     execute(name, parameters)
     notebook = nbformat.read(f"{parameters['out']}/{name}.ipynb", as_version=4)
     notebook.cells = [

@@ -10,12 +10,14 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 import sparse_circuits as sc
 import tables
+from sparse_circuits.analysis.patching import effects
 from sparse_circuits.models.loading import load_pair
 from sparse_circuits.models.sources import adapter_folder
 from sparse_circuits.report.claims import price
@@ -23,6 +25,7 @@ from sparse_circuits.results.curves import Comparison, Curve
 from sparse_circuits.results.ratios import ratio_table
 from sparse_circuits.storage.files import checksum, read_json
 from sparse_circuits.storage.texts import sentences
+from sparse_circuits.tasks.loading import load_tasks
 
 DERIVED = {"rtol": 1e-3, "atol": 1e-4}  # the files keep six digits
 FRESH = {"rtol": 0.02, "atol": 2e-3}  # other hardware rounds otherwise, and can tip a hard gate
@@ -83,6 +86,9 @@ def derived(figure: Figure) -> Iterator[Check]:
         numbers = figure.table.select_dtypes("number")
         yield "rows", pd.DataFrame(figure.headline["rows"])[numbers.columns], numbers
         yield "ratios", numbers["ratio"], numbers["dense"] / numbers["sparse"]
+    if figure.name == "addition":
+        numbers = figure.table.select_dtypes("number")
+        yield "scores", pd.DataFrame(figure.headline["scores"])[numbers.columns], numbers
     if figure.name == "mechanism":
         for stored in figure.headline["sizes"]:
             rows = figure.table[figure.table["task"] == stored["task"]]
@@ -96,17 +102,19 @@ def derived(figure: Figure) -> Iterator[Check]:
                 yield f"{panel}, {column}", stored[column], layers[column].mean()
             continue
         sides, level = [stored["dense"], stored["sparse"]], stored["threshold"]
-        yield f"{panel}, ratio", stored["ratio"], sides[0]["needed"] / sides[1]["needed"]
+        counted = "stays_from" if stored.get("lasting") else "needed"
+        yield f"{panel}, ratio", stored["ratio"], sides[0][counted] / sides[1][counted]
         for side, rows in zip(sides, figure.curves(panel), strict=True):
             found = _curve(rows["x"], rows["mean"]).summary(level)
             for key in ("needed", "stays_from"):
                 yield f"{panel}, {side['model']}, {key}", side[key], found[key]
-        if figure.name == "explained_effect":
+        if figure.name in ("explained_effect", "rankings"):
             prompts = figure.prompts(panel)
-            effects = [rows.iloc[:, -1].mean() for rows in prompts]
-            yield f"{panel}, effect", [side["effect"] for side in sides], effects
-            curves = [_curve(r.columns, r / e) for r, e in zip(prompts, effects, strict=True)]
-            yield from _against(figure, panel, Comparison(panel, *curves, level))
+            gains = [rows.iloc[:, -1].mean() for rows in prompts]
+            yield f"{panel}, effect", [side["effect"] for side in sides], gains
+            curves = [_curve(r.columns, r / e) for r, e in zip(prompts, gains, strict=True)]
+            result = Comparison(panel, *curves, level, stored.get("lasting", False))
+            yield from _against(figure, panel, result)
     is_whole = checksum(figure.folder / f"{figure.name}.csv") == figure.record["csv_sha256"]
     yield "the CSV is as it was written", True, is_whole
 
@@ -117,8 +125,9 @@ def explained_effect(figure: Figure, rng: np.random.Generator) -> Iterator[Check
     for prefix in ("", "second_") if given["second_dense"] else ("",):
         models = figure.models(prefix)
         cost = price(*models, None)
-        for name in given[f"{prefix}tasks"]:
-            task = sc.load_task(name, models[0], given[f"{prefix}n_prompts"], given["seed"])
+        protocol = given.get("metric", ""), given.get("corruption", "")
+        names, n = given[f"{prefix}tasks"], given[f"{prefix}n_prompts"]
+        for task in load_tasks(names, models[0], n, given["seed"], *protocol):
             stored, at = figure.headline["panels"][task.title], int(rng.integers(len(task)))
             yield from _same_price(stored["price"], cost)
             for side, model, rows in zip(
@@ -130,7 +139,10 @@ def explained_effect(figure: Figure, rng: np.random.Generator) -> Iterator[Check
                     stored[side]["accuracy"],
                     sc.score_task(model, task).accuracy,
                 )
-                curve = sc.explained_effect(model, task[at], ranking=given["ranking"])
+                # One prompt is run, but a mean ablation must still average over them all.
+                whole = effects.Patcher(model, task, ablation=given.get("ablation", "corrupt"))
+                with mock.patch.object(effects, "Ablation", return_value=whole.ablation):
+                    curve = sc.explained_effect(model, task[at], ranking=given["ranking"])
                 # Heads whose effects tie can swap places, so the two are compared on average.
                 error = (curve.by_prompt()[rows.columns].iloc[0] - rows.iloc[at]).abs().mean()
                 yield f"{what}, prompt {at}", 1, 1 + error / abs(stored[side]["effect"])
@@ -157,7 +169,8 @@ def head_statistics(figure: Figure, rng: np.random.Generator) -> Iterator[Check]
     for name in figure.given["models"]:
         model = sc.load_model(name, dtype=figure.given["dtype"])
         rows = figure.table[figure.table["model"] == model.name].sample(2, random_state=rng)
-        found = sc.head_statistics(model, rows[["layer", "head"]].to_numpy())
+        first_mlp = "all" if figure.given.get("first_mlp_in_layer_0") else True
+        found = sc.head_statistics(model, rows[["layer", "head"]].to_numpy(), first_mlp=first_mlp)
         yield f"{model.name}, two heads", rows[found.columns], found
 
 
@@ -191,7 +204,26 @@ def mechanism(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
         yield model.name, [stored["edges"], stored["explained"]], [len(found), found.explained]
 
 
+def rankings(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
+    """The first task's circuit edges, under the shared ranking."""
+    given, models = figure.given, figure.models()
+    task = sc.load_task(given["tasks"][0], models[0], 2 * given["n_prompts"], given["seed"])
+    first, others = task[: len(task) // 2], task[len(task) // 2 :]
+    options = {"ranking": "shared", "ablation": given["edge_ablation"], "grid": given["grid"]}
+    found = sc.compare(
+        *models, others, given["threshold"], over="circuit-edges", fit_on=first, **options
+    )
+    stored = figure.headline["panels"][f"{task.title}, circuit edges, shared"]
+    yield task.title, [stored[side]["stays_from"] for side in ("dense", "sparse")], found.counts
+
+
+def addition(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
+    """Nothing: its models are not kept, and training on other hardware gives other ones."""
+    yield from ()
+
+
 SAMPLES = [explained_effect, cumulative_mass, head_statistics, mechanism, circuits, robustness]
+SAMPLES += [rankings, addition]
 
 
 def failures(folder: Path, seed: int | None) -> Iterator[str]:

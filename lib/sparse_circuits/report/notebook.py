@@ -36,10 +36,14 @@ def start(name: str, variables: Mapping[str, Any]) -> dict[str, Any]:
     return parameters
 
 
-def run_folder(cache: str, dense: Model, settings: Mapping[str, Any]) -> Path:
-    """Where a notebook's training run lives. Other weights, settings or code give another."""
-    key = repr((code_version(), dense.digest, sorted(settings.items())))
+def cache_folder(cache: str, *parts: object) -> Path:
+    """Where a notebook's training run lives. Other `parts` or other code give another."""
+    key = repr((code_version(), *parts))
     return Path(cache, f"training-{hashlib.sha256(key.encode()).hexdigest()[:16]}")
+
+
+def run_folder(cache: str, dense: Model, settings: Mapping[str, Any]) -> Path:
+    return cache_folder(cache, dense.digest, sorted(settings.items()))
 
 
 def as_html(text: object) -> str:

@@ -17,8 +17,9 @@ from ..results.ratios import ratio_table
 from ..storage.files import writable_folder
 from ..storage.tables import write_table
 from ..storage.texts import read_texts, sentences
-from ..tasks.loading import load_task
+from ..tasks.loading import load_tasks
 from ..tasks.task import Task
+from ..training.toy import FILES, score_endings, train_toy
 from . import claims, notebook, publishing
 from .parameters import check_value, kinds_among
 
@@ -47,6 +48,7 @@ class Study:
     ratio_table = staticmethod(ratio_table)
     texts = staticmethod(read_texts)
     sentences = staticmethod(sentences)
+    score_endings = staticmethod(score_endings)
 
     def __init__(self, name: str, variables: Mapping[str, Any]) -> None:
         notebook.prepare()
@@ -81,9 +83,11 @@ class Study:
         loaded = self._loaded.items()
         return [source for name, (source, was) in loaded if not was or self._is_parameter(name)]
 
-    def tasks(self, names: Sequence[str], model: Model, n: int) -> list[Task]:
-        """`n` prompts of each task, under titles that differ."""
-        return distinct([load_task(name, model, n, self["seed"]) for name in names])
+    def tasks(
+        self, names: Sequence[str], model: Model, n: int, metric: str = "", corruption: str = ""
+    ) -> list[Task]:
+        """`n` prompts of each task, under titles that differ. `corruption` is for any with it."""
+        return distinct(load_tasks(names, model, n, self["seed"], metric, corruption))
 
     def accept(self, result: Any) -> Any:
         """`result`, unless there is reason to doubt it and the parameter `force` is not set."""
@@ -116,9 +120,10 @@ class Study:
             for name, p in prices.items()
             if "density" in p
         ]
+        units = " or ".join(dict.fromkeys(r.dense.unit for r in results))
         parts += [
             self.stand_ins(),
-            f"Small type: {first.dense.unit} needed for {first.threshold:g}, dense / sparse.",
+            f"Small type: {units} needed for {first.threshold:g}, dense / sparse.",
             "Bands: 95% intervals over prompts.",
             *(
                 doubt
@@ -138,6 +143,15 @@ class Study:
     def training_folder(self, dense: Model, **settings: Any) -> Path:
         """A folder in the cache, which other weights, settings or code do not share."""
         return notebook.run_folder(self["cache"], dense, settings)
+
+    def toy_model(
+        self, texts: Sequence[str], layers: int, heads: int, steps: int, seed: int
+    ) -> Model:
+        """A toy transformer, trained from scratch on `texts` and kept in the cache."""
+        folder = notebook.cache_folder(self["cache"], texts, layers, heads, steps, seed) / "toy"
+        if not all((folder / name).exists() for name in FILES):
+            train_toy(texts, folder, layers, heads, steps, seed)
+        return self.load(str(folder))
 
     @staticmethod
     def adapter_table(adapter: Any, name: str = "log") -> pd.DataFrame:

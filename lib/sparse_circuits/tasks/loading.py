@@ -3,7 +3,7 @@
 import itertools
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -91,6 +91,20 @@ def load_task(
     metric = metric or default
     metric = "prob-diff" if metric == "greater-than" else metric  # over the years as answers
     return Task(name, title, tuple(pairs), metric, bos, model.vocabulary_digest)
+
+
+def load_tasks(
+    names: Sequence[str], model: Model, n: int, seed: int, metric: str, corruption: str
+) -> list[Task]:
+    """A figure's tasks. `corruption` goes to those that have it, and "" leaves a choice open."""
+    known = {name: corruptions(read_json(DATA / "tasks" / f"{name}.json")) for name in BUILT_IN}
+    if corruption:
+        check_choice("corruption", corruption, sorted(set().union(*known.values())))
+    own = {name: corruption for name in names if corruption in known.get(name, ())}
+    return [
+        load_task(name, model, n, seed, metric=metric or None, corruption=own.get(name))
+        for name in names
+    ]
 
 
 def _sample(items: list[Item], n: int | None, seed: int) -> list[Item]:
