@@ -1,6 +1,8 @@
 PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13,$(shell $(name) -c 'print("$(name)")' 2>/dev/null)) python3)
 BIN := .venv/bin
 READY := .venv/ready
+# Set-up compiles no modules, so Python must keep those that it compiles on first use.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run figures verify test test-slow lint lab bench notebooks setup lock
 

@@ -12,7 +12,8 @@ from auto_circuit.utils.graph_utils import patchable_model
 from transformer_lens import HookedTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-NAME, EPOCHS = "openai-community/gpt2", 2
+NAME = "openai-community/gpt2"
+torch.optim.adam = sys.modules["torch.optim.adam"]  # it uses this name, which torch now hides
 
 
 def main() -> None:
@@ -40,10 +41,10 @@ def main() -> None:
     mask_gradient_prune_scores(*arguments, integrated_grad_samples=given["steps"] - 1)
     times.append(time.perf_counter())
     subnetwork_probing_prune_scores(
-        model, parts, None, epochs=EPOCHS, tree_optimisation=True, faithfulness_target="answer"
+        model, parts, None, epochs=1, tree_optimisation=True, faithfulness_target="answer"
     )
     times.append(time.perf_counter())
-    found = {"eap_ig": times[1] - times[0], "update": (times[2] - times[1]) / EPOCHS / len(parts)}
+    found = {"eap_ig": times[1] - times[0], "update": (times[2] - times[1]) / len(parts)}
     print("\n" + json.dumps(found | {"sorted_eap_scores": flat.abs().sort().values.tolist()}))
 
 
