@@ -28,8 +28,9 @@ def main() -> dict[str, Any]:
     first, effects = against_peak(lambda: patch(task), patching_flops(task))
     rows = {"ioi": first}
     rows["subject_swapped"], _ = against_peak(lambda: patch(swapped), patching_flops(swapped))
-    with mock.patch.object(packing, "packing_pays", return_value=False):
-        rows["default_kernel"], _ = against_peak(lambda: patch(task), patching_flops(task))
+    if packing.packing_pays(MODEL.device, torch.float32):
+        with mock.patch.object(packing, "packing_pays", return_value=False):
+            rows["default_kernel"], _ = against_peak(lambda: patch(task), patching_flops(task))
     sparse = sc.load_model("sparse-gpt2", base=MODEL)
     rows["sparse"] = {"seconds": timed(lambda: sc.patch_heads(sparse, task))[0]}
 

@@ -25,12 +25,15 @@ from torch import Tensor
 from ...models.attention import Layout, Projections
 from ...models.hardware import batch_size, in_batches
 from ...models.network import Network
+from ...models.packing import packing_pays
 from ...models.sites import Tape
 from ...tasks.pair import Pair, at_last, stack_pairs
 from ...tasks.task import Task
 from ..judge import Judge
 
-CPU_ROWS = 640  # go through an MLP together; more would push its neurons out of the cache
+# Rows that go through an MLP together. More would push its neurons out of the cache, but the
+# default kernel lays the weights out anew for each product, and so gains from fewer products.
+CPU_ROWS = 640 if packing_pays(torch.device("cpu"), torch.float32) else 1280
 
 
 class Level(NamedTuple):
