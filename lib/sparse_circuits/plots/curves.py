@@ -52,7 +52,8 @@ def draw_curve(
     if is_log:
         log_x(ax)
     if isinstance(curve, GainCurve):
-        kept = f"Number of {curve.unit.title()} Kept" + " (log scale)" * is_log
+        unit = curve.unit.title()
+        kept = f"{unit} Kept (log scale)" if is_log else f"Number of {unit} Kept"
         ax.set(xlabel=kept, ylabel="Explained Effect")
     elif isinstance(curve, FaithfulnessCurve):
         ax.set(xlabel="Circuit Edges Kept (log scale)", ylabel="Faithfulness")
