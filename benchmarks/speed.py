@@ -1,6 +1,6 @@
 """GPT-2 small: our jobs beside their plain peers, and their share of the peak.
 
-`python benchmarks/speed.py [patching] [heads] [edges] [training]` runs some of them.
+`python benchmarks/speed.py [patching] [heads] [training]` runs some of them.
 """
 
 import functools
@@ -24,26 +24,11 @@ from sparse_circuits.training.loop import make_optimiser
 from sparse_circuits.training.objective import Objective
 from sparse_circuits.training.precision import working_copy
 from sparse_circuits.training.recipe import make_recipe
-from timing import peak_flops, save, timed
+from timing import against_peak, save, timed
 
 PROMPTS = 20
 MODEL = sc.load_model("gpt2")
 (LAYERS, HEADS), WIDTH = MODEL.shape, MODEL.network.width
-
-
-def against_peak(
-    work: Callable[[], Any], flops: float, dtype: torch.dtype = torch.float32
-) -> tuple[dict[str, Any], Any]:
-    """Time `work`, whose necessary arithmetic is `flops`. The peak is measured on both sides."""
-    before = peak_flops(MODEL.device, dtype)
-    seconds, value = timed(work)
-    peak = max(before, peak_flops(MODEL.device, dtype))
-    return {
-        "seconds": seconds,
-        "dtype": str(dtype).removeprefix("torch."),
-        "peak_gflops": peak / 1e9,
-        "share_of_peak": flops / seconds / peak,
-    }, value
 
 
 def patching_flops(task: Task) -> float:
@@ -129,13 +114,6 @@ def heads() -> dict[str, Any]:
     return row | {"seconds": each, "peer_seconds": seconds, "speedup": seconds / each}
 
 
-def edges() -> dict[str, Any]:
-    task, steps = sc.load_task("ioi", MODEL, n=PROMPTS), 5
-    changed = sum(len(pair.clean) - pair.first_difference for pair in task.pairs)
-    flops = changed * ((2 + 2 * steps) * MODEL.flops_per_token + 2 * 32_491 * WIDTH)
-    return against_peak(lambda: sc.attribute_edges(MODEL, task, steps=steps), flops)[0]
-
-
 def training() -> dict[str, Any]:
     recipe, network = make_recipe({"steps": 4}), working_copy(MODEL)
     adapter = Adapter(network, recipe.gate, recipe.gate_bias, recipe.rank)
@@ -157,7 +135,7 @@ def training() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    for job in (patching, heads, edges, training):
+    for job in (patching, heads, training):
         if job.__name__ in sys.argv[1:] or not sys.argv[1:]:
             rows = job()
             print(job.__name__, rows, flush=True)

@@ -13,6 +13,7 @@ import pandas as pd
 from sparse_circuits.storage.files import read_json, write_text
 
 ROOT = Path(__file__).parents[1]
+PUBLISHED = read_json(ROOT / "data" / "published.json")
 Rows = Iterator[list[str]]  # the header comes first
 MEASURES = {  # of one model in a robustness row: the suffix of its column, and a format
     "heads needed": ("", ".0f"),
@@ -31,34 +32,52 @@ def _ratio(ratio: float, low: float, high: float) -> str:
 
 
 def _counts(panel: dict[str, Any]) -> str:
+    """The two counts of the ratio, and the other pair too if a curve falls back."""
     first, lasting = (
         f"{panel['dense'][key]:,} / {panel['sparse'][key]:,}" for key in ("needed", "stays_from")
     )
-    return first if lasting == first else f"{first}; lasting: {lasting}"
+    if lasting == first:
+        return first
+    return f"{lasting}; first: {first}" if panel.get("lasting") else f"{first}; lasting: {lasting}"
+
+
+def _beside_published(labels: dict[str, dict[str, str]]) -> Rows:
+    """`labels` gives, for each figure, the name of each published panel's row."""
+    yield ["what is counted", "model", "published", "measured", "dense / sparse", "comparable?"]
+    for figure, names in labels.items():
+        for title, name in names.items():
+            ours, theirs = _headline(figure)["panels"][title], PUBLISHED[figure]["panels"][title]
+            model = ours["dense"]["model"]
+            if theirs["model"] != model:
+                model += f", standing in for {theirs['model']}"
+            ratios = f"{theirs['ratio']}x", _ratio(ours["ratio"], *ours["interval"])
+            yield [name, model, *ratios, _counts(ours), theirs["comparable"]]
+
+
+def _named(figure: str, form: str) -> dict[str, str]:
+    return {title: form.format(title) for title in PUBLISHED[figure]["panels"]}
 
 
 def results() -> Rows:
-    yield ["needed for 0.9", "model", "published", "measured", "dense / sparse", "comparable?"]
-    published = read_json(ROOT / "data" / "published.json")
+    link = "that carry one neuron-to-neuron link"
     labels = {
-        "explained_effect": "heads, {}",
-        "cumulative_mass": "one link: {}",
-        "circuits": "circuit edges, {}",
+        "explained_effect": _named("explained_effect", "heads that {} needs"),
+        "cumulative_mass": {"Edges": f"attention edges {link}", "Heads": f"heads {link}"},
+        "circuits": _named("circuits", "circuit edges that {} needs"),
     }
-    for figure, label in labels.items():
-        for title, ours in _headline(figure)["panels"].items():
-            theirs = published.get(figure, {"panels": {}})["panels"].get(title, {})
-            model = ours["dense"]["model"]
-            if theirs.get("model", model) != model:
-                model += f", standing in for {theirs['model']}"
-            yield [
-                label.format({"Edges": "attention edges", "Heads": "heads"}.get(title, title)),
-                model,
-                f"{theirs['ratio']}x" if theirs else "none",
-                _ratio(ours["ratio"], *ours["interval"]),
-                _counts(ours),
-                theirs.get("comparable", ""),
-            ]
+    return _beside_published(labels)
+
+
+def rankings() -> Rows:
+    return _beside_published({"rankings": _named("rankings", "{}")})
+
+
+def both_protocols() -> Rows:
+    yield ["task", "mean ablation", "dense / sparse", "corrupt ablation", "dense / sparse"]
+    headline = _headline("explained_effect")
+    for title, chosen in headline["panels"].items():
+        both = chosen, headline["default_protocol"][title]
+        yield [title, *(c for p in both for c in (_ratio(p["ratio"], *p["interval"]), _counts(p)))]
 
 
 def protocols() -> Rows:
@@ -213,18 +232,99 @@ def _hardware(records: Iterable[dict[str, Any]]) -> str:
 
 
 def speed() -> Rows:
-    records = [_benchmark(name) for name in ("patching", "edges", "heads", "training")]
-    patching, edges, heads, training = records
-    yield [_hardware(records), "seconds", "its peer", "speed-up", "share of peak"]
+    records = [_benchmark(name) for name in ("patching", "heads", "training")]
+    patching, heads, training = records
     jobs = {
         "patching all heads, `ioi`": patching.get("ioi"),
         "the same, subject swapped": patching.get("subject_swapped"),
         "the same, `ioi` on `sparse-gpt2`": patching.get("sparse"),
         "the explained-effect curve, `ioi`": patching.get("curve"),
-        "EAP-IG, `ioi`": edges,
         "statistics of one head": heads,
         "a training step of the default recipe": training,
     }
+    return _times(records, jobs)
+
+
+def first_call() -> Rows:
+    record = _benchmark("first_call")
+    jobs = {
+        "patching all heads, `ioi`": record["ioi"],
+        "the same, subject swapped": record["subject_swapped"],
+        "the same, `ioi` on `sparse-gpt2`": record["sparse"],
+    }
+    return _times([record], jobs)
+
+
+def speed_up() -> Rows:
+    record = _benchmark("first_call")
+    ours, less = record["ioi"], record["less_arithmetic"]
+    kernel = record.get("default_kernel", ours)["seconds"] / ours["seconds"]
+    factors = [ours["speedup"], less, kernel, ours["speedup"] / less / kernel]
+    yield ["speed-up", "from less arithmetic", "from the packed kernel", "from all else"]
+    yield [f"{factor:.2f}x" for factor in factors]
+
+
+def edge_speed() -> Rows:
+    gradients, learning = _benchmark("gradients"), _benchmark("learning")
+    jobs = {
+        "EAP-IG, 20 prompts": gradients["eap_ig"],
+        "one update of a mask, 4 prompts": gradients["update"],
+        "a whole default fit, 400 prompts": learning,
+    }
+    return _times([gradients, learning], jobs)
+
+
+def learned_800() -> Rows:
+    yield ["the top 800 circuit edges by", "faithfulness", "error"]
+    for name, found in _benchmark("learning")["circuits"].items():
+        yield [name, f"{found['faithfulness']:.2f}", f"{found['error']:.3f}"]
+
+
+def circuit_searches() -> Rows:
+    columns = ["first reaches 0.9", "stays from", "ratio", "error", "CPR", "CMD"]
+    yield ["task", "ranking", *columns]
+    headline = _headline("circuits")
+    rows, panels = headline["methods"], headline["panels"]
+    for dense, sparse in sorted(
+        zip(rows[::2], rows[1::2], strict=True), key=lambda r: r[0]["task"]
+    ):
+        panel = panels.get(f"{dense['task']}, {dense['ranking']}") or panels[dense["task"]]
+        counts = (f"{dense[key]:,} / {sparse[key]:,}" for key in ("needed", "stays_from"))
+        scores = (f"{dense[key]:.2f} / {sparse[key]:.2f}" for key in columns[3:])
+        ratio = _ratio(panel["ratio"], *panel["interval"])
+        yield [dense["task"], dense["ranking"], *counts, ratio, *scores]
+
+
+def addition() -> Rows:
+    yield [
+        "seed",
+        "attention edges open",
+        "loss on the answer",
+        "accuracy",
+        "typical trace",
+        "ratio",
+    ]
+    scores, sizes = (_headline("addition")[key] for key in ("scores", "sizes"))
+    for dense, sparse, size in zip(scores[::2], scores[1::2], sizes, strict=True):
+        yield [
+            str(size["seed"]),
+            f"{sparse['density']:.1%}",
+            f"{dense['loss']:.4f} / {sparse['loss']:.4f}",
+            f"{dense['accuracy']:.1%} / {sparse['accuracy']:.1%}",
+            f"{size['dense']:.1f} / {size['sparse']:.1f}",
+            _ratio(size["ratio"], size["ratio_low"], size["ratio_high"]),
+        ]
+
+
+def training_memory() -> Rows:
+    yield ["Pythia-410m, default recipe", "estimated GiB", "measured GiB"]
+    for name, run in _benchmark("memory")["runs"].items():
+        label = f"`{name}`" if name.startswith("--") else name
+        yield [label, f"{run['estimated_gib']:.2f}", f"{run['measured_gib']:.2f}"]
+
+
+def _times(records: list[dict[str, Any]], jobs: dict[str, Any]) -> Rows:
+    yield [_hardware(records), "seconds", "its peer", "speed-up", "share of peak"]
     forms = {"seconds": "{:.1f}", "peer_seconds": "{:.1f}", "speedup": "{:.1f}x"}
     for job, row in jobs.items():
         if not row:
@@ -269,17 +369,17 @@ def scaling() -> Rows:
 
 def commands() -> Rows:
     jobs = {
-        "run": "draws the three figures on small settings, into `runs/quick/`",
+        "run": "draws one trace and the three figures on small settings, into `runs/quick/`",
         "figures": "draws the published figures into `figures/`, and rebuilds these tables",
         "verify": "checks the committed numbers, and computes a sample afresh",
         "test": "runs the tests, and every notebook on tiny models",
         "bench": "times patching beside TransformerLens, and checks that the results are equal",
     }
     records = {target: _benchmark(f"make_{target}") for target in jobs}
-    yield ["command", "what it does", f"minutes ({_hardware(records.values())})"]
+    yield ["command", "what it does", "minutes", "on"]
     for target, record in records.items():
         minutes = f"{record['seconds'] / 60:.0f}" if record else "not measured"
-        yield [f"`make {target}`", jobs[target], minutes]
+        yield [f"`make {target}`", jobs[target], minutes, _hardware([record])]
 
 
 def _filled(marked: re.Match[str]) -> str:
