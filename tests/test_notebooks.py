@@ -221,6 +221,11 @@ def test_a_corruption_goes_to_the_tasks_that_have_it(tmp_path):
         study.tasks(["ioi"], tiny.load(), 2, corruption="subject swaped")
 
 
+def test_a_caption_names_only_the_stand_ins_that_are_drawn(tmp_path):
+    study = sc.Study("head_statistics", {"out": str(tmp_path), "__annotations__": {"out": str}})
+    assert study.stand_ins(["GPT-2 medium", "GPT-2 xl"]) == "GPT-2 medium stands in for GPT-2 xl."
+
+
 def test_a_figure_is_published_with_the_parameters_that_it_has_by_then(folders, tmp_path):
     variables = {"out": str(tmp_path), "dense": folders[1], "n_prompts": 1, "force": True}
     variables["__annotations__"] = {name: type(value) for name, value in variables.items()}

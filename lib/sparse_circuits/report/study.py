@@ -108,9 +108,10 @@ class Study:
     def beside_published(self, results: Sequence[Comparison[Any]], figure: str = "") -> Any:
         return claims.beside_published(figure or self.name, results)
 
-    def stand_ins(self) -> str:
-        """A sentence for each loaded model that takes the place of a published one."""
-        return " ".join(claims.stand_ins(self.name, [source["name"] for source in self.models]))
+    def stand_ins(self, names: Sequence[str] = ()) -> str:
+        """A sentence for each model, of `names` or of all loaded, that replaces a published one."""
+        names = names or [source["name"] for source in self.models]
+        return " ".join(claims.stand_ins(self.name, names))
 
     def caption(self, results: Sequence[Comparison[Any]]) -> str:
         """What a figure of `results` shows, with each sparse model's price and any doubts."""
