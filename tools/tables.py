@@ -41,35 +41,59 @@ def _counts(panel: dict[str, Any]) -> str:
     return f"{lasting}; first: {first}" if panel.get("lasting") else f"{first}; lasting: {lasting}"
 
 
-def _beside_published(labels: dict[str, dict[str, str]]) -> Rows:
-    """`labels` gives, for each figure, the name of each published panel's row."""
+def _beside_published(figure: str, names: dict[str, str]) -> Rows:
+    """`names` gives the name of a panel's row, where that is not its title."""
     yield ["what is counted", "model", "published", "measured", "dense / sparse", "comparable?"]
-    for figure, names in labels.items():
-        for title, name in names.items():
-            ours, theirs = _headline(figure)["panels"][title], PUBLISHED[figure]["panels"][title]
-            model = ours["dense"]["model"]
-            if theirs["model"] != model:
-                model += f", standing in for {theirs['model']}"
-            ratios = f"{theirs['ratio']}x", _ratio(ours["ratio"], *ours["interval"])
-            yield [name, model, *ratios, _counts(ours), theirs["comparable"]]
+    for title, theirs in PUBLISHED[figure]["panels"].items():
+        ours = _headline(figure)["panels"][title]
+        model = ours["dense"]["model"]
+        if theirs["model"] != model:
+            model += f", standing in for {theirs['model']}"
+        ratios = f"{theirs['ratio']}x", _ratio(ours["ratio"], *ours["interval"])
+        yield [names.get(title, title), model, *ratios, _counts(ours), theirs["comparable"]]
 
 
-def _named(figure: str, form: str) -> dict[str, str]:
-    return {title: form.format(title) for title in PUBLISHED[figure]["panels"]}
-
-
-def results() -> Rows:
-    link = "that carry one neuron-to-neuron link"
-    labels = {
-        "explained_effect": _named("explained_effect", "heads that {} needs"),
-        "cumulative_mass": {"Edges": f"attention edges {link}", "Heads": f"heads {link}"},
-        "circuits": _named("circuits", "circuit edges that {} needs"),
+def heads_needed() -> Rows:
+    asks = {
+        "Greater Than": "ending a span of years after it began",
+        "IOI": "naming the person who receives something",
+        "Docstring": "naming a function's next argument",
+        "IOI Long": "IOI in a longer passage",
     }
-    return _beside_published(labels)
+    names = {title: f"heads for {title}: {what}" for title, what in asks.items()}
+    return _beside_published("explained_effect", names)
+
+
+def link_carriers() -> Rows:
+    link = "that carry one neuron-to-neuron link"
+    names = {"Edges": f"attention edges {link}", "Heads": f"heads {link}"}
+    return _beside_published("cumulative_mass", names)
+
+
+def head_trends() -> Rows:
+    yield ["model", "input skewness", "output space"]
+    published = PUBLISHED["head_statistics"]
+    for name, ours in list(_headline("head_statistics")["panels"].items())[:2]:
+        larger = published["stand_ins"][name]
+        theirs = published["panels"][larger]
+        yield [f"{larger}, published", theirs["input skewness"], theirs["output space"]]
+        layers = (pd.Series(ours[key]) for key in ("input_skewness", "output_space"))
+        course = "{:.2f} at layer 0, a peak of {:.2f} at layer {}, and {:.2f} at the end"
+        courses = (course.format(x.iloc[0], x.max(), x.idxmax(), x.iloc[-1]) for x in layers)
+        yield [f"{name}, standing in for it", *courses]
+
+
+def depth_trends() -> Rows:
+    yield ["model", "heads measured", "skewness peaks in layer", "output space against depth"]
+    counts = pd.read_csv(ROOT / "figures" / "head_statistics.csv")["model"].value_counts()
+    for name, ours in _headline("head_statistics")["panels"].items():
+        peak = pd.Series(ours["input_skewness"]).idxmax()
+        measured = f"{counts[name]} of {ours['heads']}"
+        yield [name, measured, str(peak), f"{ours['depth_correlation']:+.2f}"]
 
 
 def rankings() -> Rows:
-    return _beside_published({"rankings": _named("rankings", "{}")})
+    return _beside_published("rankings", {})
 
 
 def both_protocols() -> Rows:
