@@ -56,11 +56,11 @@ class Network:
         """Logits in at least float32, for the whole vocabulary or only the tokens `columns`."""
         exact = torch.promote_types(hidden.dtype, torch.float32)
         rows = self.unembedding if columns is None else self.unembedding[columns]
+        hidden = hidden.to(exact).contiguous()  # or torch reads the whole matrix for each prompt
         if rows.dtype == exact:
-            logits = F.linear(hidden.to(exact), rows)
+            logits = F.linear(hidden, rows)
         else:  # a part at a time, so that no exact copy of the whole matrix is held
-            parts = [F.linear(hidden.to(exact), part.to(exact)) for part in rows.split(8192)]
-            logits = torch.cat(parts, -1)
+            logits = torch.cat([F.linear(hidden, part.to(exact)) for part in rows.split(8192)], -1)
         return soft_cap(logits, self.cap)
 
     def with_gates(self, gates: Sequence[Gate]) -> "Network":
