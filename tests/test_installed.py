@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 
 import tiny
@@ -24,22 +25,24 @@ def cache(tmp_path_factory):
     return os.environ.get("TEST_RESULT_CACHE") or tmp_path_factory.mktemp("cache")
 
 
-def draws_the_figure(prefix, folder, cache):
+def check_drawings(prefix, folder, cache):
     folder.mkdir()
-    command = [
-        prefix / "bin" / "sparse-circuits",
-        "figures",
-        "explained_effect",
-        "--preset",
-        "quick",
-    ]
-    run(*command, "-p", "cache", cache, cwd=folder)
-    record = json.loads((folder / "runs" / "quick" / "explained_effect.json").read_text())
-    return list(record["headline"]["panels"]) == ["Greater Than", "IOI"]
+    command, out = prefix / "bin" / "sparse-circuits", folder / "runs" / "quick"
+    quick = ["--preset", "quick", "-p", "cache", cache]
+    run(command, "figures", "explained_effect", *quick, cwd=folder)
+    record = json.loads((out / "explained_effect.json").read_text())
+    assert list(record["headline"]["panels"]) == ["Greater Than", "IOI"]
+
+    prompts = ["--clean", 'The opposite of "large" is "', "--corrupt", 'The opposite of "hot" is "']
+    answers = ["--answer", "small", "--wrong-answer", "cold"]
+    run(command, "trace", "gpt2", "sparse-gpt2", *prompts, *answers, "--out", out, cwd=folder)
+    sizes = pd.read_csv(out / "trace.csv")["model"].value_counts()
+    assert 0 < sizes["Sparse GPT-2"] < sizes["GPT-2"]
+    assert (out / "trace.png").exists()
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_pip_install_draws_the_figure(tmp_path, cache, source):
+def test_a_pip_install_draws_a_figure_and_a_trace(tmp_path, cache, source):
     package = f"git+{tiny.ROOT.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, tiny.ROOT)
@@ -48,10 +51,10 @@ def test_a_pip_install_draws_the_figure(tmp_path, cache, source):
     # As for a user who already has torch: the second command must keep it.
     for wanted in ("torch==2.13.0", package):
         run(tmp_path / "env" / "bin" / "pip", "install", "-q", "--no-compile", wanted)
-    assert draws_the_figure(tmp_path / "env", tmp_path / "empty", cache)
+    check_drawings(tmp_path / "env", tmp_path / "empty", cache)
 
 
-def test_the_conda_environment_draws_the_figure(tmp_path, cache):
+def test_the_conda_environment_draws_a_figure_and_a_trace(tmp_path, cache):
     conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
     if not conda:
         pytest.skip("needs conda, mamba or micromamba")
@@ -68,4 +71,4 @@ def test_the_conda_environment_draws_the_figure(tmp_path, cache):
         "environment.yml",
         cwd=tmp_path / "clone",
     )
-    assert draws_the_figure(tmp_path / "env", tmp_path / "empty", cache)
+    check_drawings(tmp_path / "env", tmp_path / "empty", cache)
