@@ -195,12 +195,13 @@ def _save(
         with staged(folder / "base") as scratch:
             dense._hf.save_pretrained(scratch)
             dense.tokenizer.save_pretrained(scratch)
+    hardware, processes = device_name(dense.device), ranks.world()[1]
     stage = {
         "recipe": asdict(recipe),
         "text": batches.text_digest or "sampled from the dense model",
         "tokens": recipe.tokens,
         "seconds": round(sum(row["seconds"] for row in state.log)),
-        "hardware": device_name(dense.device),
+        "hardware": f"{hardware}, in each of {processes} processes" if processes > 1 else hardware,
         "log_multiplier": state.controller.integral,
     }
     stages = [*stages, stage]
