@@ -176,7 +176,8 @@ def test_two_processes_give_one_result_and_share_checkpoints(folders, tmp_path, 
         subprocess.run([*tiny.launcher(2), *relay], check=True)
         cards = (json.loads((tmp_path / name / "card.json").read_text()) for name in ("one", "two"))
         alone, shared = (card["stages"][0]["hardware"] for card in cards)
-        assert "processes" not in alone and shared.endswith(", in each of 2 processes")
+        assert "processes" not in alone
+        assert shared.endswith(", in each of 2 processes")
     else:
         (tmp_path / "stop.py").write_text(STOPS_AT_STEP_7)
         subprocess.run([*tiny.launcher(2)[:-2], tmp_path / "stop.py", *relay], check=True)
