@@ -11,6 +11,7 @@ import pytest
 import sparse_circuits as sc
 import tiny
 import verify
+from sparse_circuits.models import sources
 from sparse_circuits.training.stages import read_stages
 
 V1 = tiny.ROOT / "tests" / "released" / "v1"
@@ -36,6 +37,25 @@ def test_an_unfinished_run_resumes_to_the_released_result(dense, tmp_path, capsy
     sparse = sc.sparsify(dense, folder, steps=10, init=V1 / "adapter", **EXPECTED["settings"])
     assert "Resuming after step 5" in capsys.readouterr().err
     assert some_logits(sparse) == pytest.approx(EXPECTED["finished_logits"], abs=2e-3)
+
+
+def test_an_unfinished_run_resumes_after_its_start_has_been_renamed(dense, tmp_path, monkeypatch):
+    shipped, settings = tmp_path / "shipped", EXPECTED["settings"]
+    shutil.copytree(V1 / "adapter", shipped / "tiny-early")
+    better = sc.sparsify(dense, shipped / "tiny", steps=2, init=V1 / "adapter", **settings)
+    shutil.copytree(shipped / "tiny", shipped / "other")
+    monkeypatch.setattr(sources, "ADAPTERS", shipped)
+
+    folder = shutil.copytree(V1 / "unfinished", tmp_path / "run")
+    with pytest.raises(sc.InputError, match="different recipe: init was"):
+        sc.sparsify(dense, folder, steps=10, init="other", **settings)
+    for _ in ("unfinished", "finished"):
+        sparse = sc.sparsify(dense, folder, steps=10, init="tiny", **settings)
+        assert some_logits(sparse) == pytest.approx(EXPECTED["finished_logits"], abs=2e-3)
+
+    for _ in ("new", "finished"):
+        later = sc.sparsify(dense, tmp_path / "new", steps=1, init="tiny", **settings)
+        assert later.card["stages"][:-1] == better.card["stages"]
 
 
 def test_a_circuit_opens(dense):

@@ -16,8 +16,10 @@ import torch
 
 from .. import ranks
 from ..errors import InputError
-from ..models.adapters import Adapter
-from ..storage.files import check_version, read_json, write_json, write_text
+from ..models.adapters import Adapter, read_card
+from ..models.sources import adapter_folder
+from ..progress import say
+from ..storage.files import PathLike, check_version, read_json, write_json, write_text
 from ..storage.tensors import read_tensors, write_tensors
 from .objective import Controller
 from .recipe import Recipe
@@ -57,6 +59,22 @@ class State:
         }
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
         self.controller, self.log = Controller(**header["controller"]), header["log"]
+
+
+def starting_adapter(init: PathLike, out: PathLike) -> Path:
+    """The folder of the adapter that the run in `out` continues from.
+
+    When a shipped name passes to better weights, the old ones stay as NAME-early. A run that began
+    from those still gives the old name, and finds them by their checksum.
+    """
+    start = adapter_folder(init)
+    if start is None:
+        raise InputError(f"{init} is not an adapter. Give init a finished sparsify folder.")
+    early, run = adapter_folder(f"{init}-early"), Path(out).expanduser() / RUN
+    if early and run.exists() and read_json(run).get("init") == read_card(early)["sha256"]:
+        say(f"This run began from the weights that are now called {early.name}, and keeps them.")
+        return early
+    return start
 
 
 @contextlib.contextmanager

@@ -19,13 +19,12 @@ from ..models import adapters
 from ..models.hardware import device_name, matmul_flops
 from ..models.loading import load_model
 from ..models.model import Model
-from ..models.sources import adapter_folder
 from ..progress import duration, say
 from ..storage.files import PathLike, staged, writable_folder, write_json
 from ..storage.texts import read_texts
 from ..tasks.loading import load_task
 from .batches import POOL, Batches
-from .checkpoints import CHECKPOINT, LOG, State, claim
+from .checkpoints import CHECKPOINT, LOG, State, claim, starting_adapter
 from .loop import Options, make_optimiser, train
 from .objective import FIRST_MULTIPLIER, Controller
 from .recipe import Recipe, make_recipe
@@ -70,9 +69,7 @@ def train_stage(
 ) -> Path:
     """`sparsify`, without loading the result."""
     options = Options(**{k: settings.pop(k) for k in vars(Options()) if k in settings})
-    start = None if init is None else adapter_folder(init)
-    if init is not None and start is None:
-        raise InputError(f"{init} is not an adapter. Give init a finished sparsify folder.")
+    start = None if init is None else starting_adapter(init, out)
     earlier = adapters.read_card(start) if start else {}
     recipe = _recipe_after(earlier, settings)
     if dense.is_sparse:
