@@ -91,9 +91,11 @@ def test_the_other_notebooks_run(folders, tmp_path, name, values):
 
 def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path):
     values = {"dense": folders[0], "sparse": folders[1], "unrehearsed": folders[1], "force": True}
+    values |= {"earlier": tmp_path / "earlier", "skills": "recall", "published_tasks": "ioi"}
+    earlier = sc.sparsify(folders[0], values["earlier"], density=0.3, steps=1, batch=2)
     assert figures(["robustness"], tmp_path, n_prompts=2, **values) == 0
     table = pd.read_csv(tmp_path / "robustness.csv").set_index(["factor", "choice"])
-    assert len(table) == 18
+    assert len(table) == 23
     assert list(verify.failures(tmp_path, seed=0)) == []
     models = [sc.load_model(folder, device="cpu") for folder in folders]
     task = sc.load_task("ioi", models[0], n=2)
@@ -102,11 +104,22 @@ def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path)
         ("Threshold", "0.8"): {"threshold": 0.8},
         ("Ranking", "signed"): {"ranking": "signed"},
         ("Ablation", "zero"): {"ablation": "zero"},
+        ("Published protocol", "IOI"): {"ablation": "mean", "grid": 32},
         ("Control", "no rehearsal"): {},
     }.items():
         expected = sc.compare(*models, task, **options)
         assert table.loc[row, ["dense", "sparse"]].tolist() == expected.counts
         assert table.loc[row, "sparse_effect"] == pytest.approx(expected.sparse.gains.mean(), 1e-3)
+
+    record = json.loads((tmp_path / "robustness.json").read_text())
+    healing = {row["choice"]: row for row in record["headline"]["healing"]}
+    assert list(healing) == ["IOI", "IOI, published protocol", "Agreement", "Induction", "Recall"]
+    then, now = (sc.compare(models[0], m, task, ablation="mean") for m in (earlier, models[1]))
+    assert table.loc["Earlier model", "IOI, published protocol"]["sparse"] == then.counts[1]
+    assert healing["IOI, published protocol"]["ratio"] == pytest.approx(now.ratio / then.ratio)
+    healing["Recall"]["later"] += 1
+    (tmp_path / "robustness.json").write_text(json.dumps(record))
+    assert "healing, Recall: stored" in next(verify.failures(tmp_path, seed=None))
 
 
 @pytest.mark.parametrize("name", NAMES)

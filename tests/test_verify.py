@@ -6,6 +6,7 @@ import shutil
 import pandas as pd
 import pytest
 
+import sparse_circuits as sc
 import tables
 import tiny
 import verify
@@ -55,3 +56,17 @@ def test_an_altered_table_is_caught(tmp_path, monkeypatch):
     (tmp_path / "README.md").write_text(text.replace("| 4.5x |", "| 4.6x |"))
     monkeypatch.setattr(tables, "ROOT", tmp_path)
     assert tables.outdated() == {tmp_path / "README.md": text}
+
+
+def test_an_altered_skill_is_caught(folders, tmp_path):
+    folder = shutil.copytree(folders[1], tmp_path / "adapter")
+    dense, sparse = (sc.load_model(name, device="cpu") for name in folders)
+    table = sc.skills(sparse, dense, ["agreement"])
+
+    def failures(**changes):
+        table.assign(**changes).to_csv(folder / "skills.csv", index=False)
+        return "".join(verify.skill_failures(tmp_path, seed=0))
+
+    assert failures() == ""
+    assert failures(kept=table["kept"] + 0.1).startswith("adapter: shares kept: stored")
+    assert failures(accuracy=table["accuracy"] + 0.1).startswith("adapter: agreement: stored")

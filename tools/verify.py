@@ -7,7 +7,7 @@ sample is computed afresh, with no cache. The two tolerances are in docs/perform
 import argparse
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,7 +19,7 @@ import sparse_circuits as sc
 import tables
 from sparse_circuits.analysis.patching import effects
 from sparse_circuits.models.loading import load_pair
-from sparse_circuits.models.sources import adapter_folder
+from sparse_circuits.models.sources import ADAPTERS, adapter_folder, base_of
 from sparse_circuits.report.claims import price
 from sparse_circuits.results.curves import Comparison, Curve
 from sparse_circuits.results.ratios import ratio_table
@@ -75,9 +75,23 @@ def _against(figure: Figure, panel: str, result: Comparison[Any]) -> Iterator[Ch
         yield f"{panel}, curve", rows[columns], curve.to_frame()[columns]
 
 
+def _healing(figure: Figure) -> Iterator[Check]:
+    """That the two sparse models' counts are the same wherever the robustness figure has them."""
+    counts = figure.table.set_index(["factor", "choice"])["sparse"]
+    for row in figure.headline.get("healing") or []:
+        name = row["choice"]
+        title = name.removesuffix(", published protocol")
+        factors = ["Published protocol"] if title != name else ["Reference", "Task"]
+        later = next(counts[factor, title] for factor in factors if (factor, title) in counts)
+        if row["ratio"] is not None:
+            earlier = counts.get(("Earlier model", name), row["earlier"])
+            stored = [row["earlier"], row["later"], row["ratio"]]
+            yield f"healing, {name}", stored, [earlier, later, earlier / later]
+
+
 def derived(figure: Figure) -> Iterator[Check]:
     """What follows from the files alone."""
-    names = [figure.given.get(key) for key in ("sparse", "second_sparse", "unrehearsed")]
+    names = map(figure.given.get, ("sparse", "second_sparse", "unrehearsed", "earlier"))
     drawn_from = [model["adapter_sha256"] for model in figure.record["models"]]
     for folder in filter(None, map(adapter_folder, filter(None, names))):
         is_current = read_json(folder / "card.json")["sha256"] in drawn_from
@@ -86,6 +100,7 @@ def derived(figure: Figure) -> Iterator[Check]:
         numbers = figure.table.select_dtypes("number")
         yield "rows", pd.DataFrame(figure.headline["rows"])[numbers.columns], numbers
         yield "ratios", numbers["ratio"], numbers["dense"] / numbers["sparse"]
+        yield from _healing(figure)
     if figure.name == "addition":
         numbers = figure.table.select_dtypes("number")
         yield "scores", pd.DataFrame(figure.headline["scores"])[numbers.columns], numbers
@@ -187,12 +202,19 @@ def circuits(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
 
 
 def robustness(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
-    """The row of the second task, or of the only one."""
+    """The row of one other task, or of the only one, and the earlier model's count there."""
     given, models = figure.given, figure.models()
-    task = sc.load_task(given["tasks"][:2][-1], models[0], given["n_prompts"], given["seed"])
+    name = rng.choice([*given["tasks"][1:], *given.get("skills", [])] or given["tasks"])
+    task = sc.load_task(str(name), models[0], given["n_prompts"], given["seed"])
     result = sc.compare(*models, task, given["threshold"])
     found = ratio_table({("", ""): result}).select_dtypes("number")
-    yield task.title, figure.table[figure.table["choice"] == task.title][found.columns], found
+    rows = figure.table[figure.table["factor"].isin(["Reference", "Task"])]
+    yield task.title, rows[rows["choice"] == task.title][found.columns], found
+    for row in figure.headline.get("healing") or []:
+        if row["choice"] == task.title and row["ratio"] is not None:
+            earlier = sc.load_model(given["earlier"], base=models[0])
+            needed = sc.explained_effect(earlier, task).needed(given["threshold"])
+            yield f"{task.title}, the earlier model", row["earlier"], needed
 
 
 def mechanism(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
@@ -235,13 +257,29 @@ def failures(folder: Path, seed: int | None) -> Iterator[str]:
         figure = Figure(folder, sample.__name__)
         fresh = () if seed is None else sample(figure, np.random.default_rng(seed))
         for checks, tolerance in ((derived(figure), DERIVED), (fresh, FRESH)):
-            for what, *both in checks:
-                stored, found = (np.asarray(numbers, float) for numbers in both)
-                if stored.shape != found.shape:
-                    yield f"{figure.name}: {what}: stored {stored.shape}, found {found.shape}."
-                elif (off := ~np.isclose(stored, found, equal_nan=True, **tolerance)).any():
-                    first = f"stored {stored[off][0]:g}, found {found[off][0]:g}"
-                    yield f"{figure.name}: {what}: {first}."
+            yield from _differences(figure.name, checks, tolerance)
+
+
+def skill_failures(adapters: Path, seed: int) -> Iterator[str]:
+    """What is wrong with the adapters' tables of skills. One row of each is computed afresh."""
+    for file in sorted(adapters.glob("*/skills.csv")):
+        table, dense = pd.read_csv(file), sc.load_model(base_of(file.parent)[0])
+        shares = "shares kept", table["kept"], table["effect"] / table["dense_effect"]
+        yield from _differences(file.parent.name, [shares], DERIVED)
+        row = table.sample(1, random_state=seed)
+        found = sc.skills(sc.load_model(file.parent, base=dense), dense, list(row["skill"]))
+        numbers = found.select_dtypes("number")
+        check = row["skill"].item(), row[numbers.columns], numbers
+        yield from _differences(file.parent.name, [check], FRESH)
+
+
+def _differences(name: str, checks: Iterable[Check], tolerance: dict[str, float]) -> Iterator[str]:
+    for what, *both in checks:
+        stored, found = (np.asarray(numbers, float) for numbers in both)
+        if stored.shape != found.shape:
+            yield f"{name}: {what}: stored {stored.shape}, found {found.shape}."
+        elif (off := ~np.isclose(stored, found, equal_nan=True, **tolerance)).any():
+            yield f"{name}: {what}: stored {stored[off][0]:g}, found {found[off][0]:g}."
 
 
 if __name__ == "__main__":
@@ -254,5 +292,6 @@ if __name__ == "__main__":
     )  # of a single prompt
     wrong = [f"{page.name}: a table differs from the results." for page in tables.outdated()]
     wrong += failures(args.figures, args.seed)
+    wrong += skill_failures(ADAPTERS, args.seed)
     print("\n".join(wrong) or "Every check passed.")
     sys.exit(bool(wrong))
