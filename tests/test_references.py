@@ -90,7 +90,8 @@ def test_a_shipped_model_follows_its_recipe(name):
     assert [make_recipe(s["recipe"]) for s in card["stages"]] == [
         make_recipe(s) for s in read_stages(name)["stages"]
     ]
-    assert sum(path.stat().st_size for path in (ADAPTERS / name).iterdir()) < 12e6
+    size = sum(path.stat().st_size for path in (ADAPTERS / name).iterdir())
+    assert size < 12e6 * max(1, card["rank"] / 32)  # a LoRA's size grows with its rank
 
 
 @pytest.mark.parametrize(
