@@ -85,11 +85,12 @@ def test_the_shipped_gpt2_keeps_its_skills(sparse_gpt2):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_model_follows_its_recipe(name):
-    card = read_card(ADAPTERS / name)
+    card, recipe = read_card(ADAPTERS / name), read_stages(name)
     assert checksum(ADAPTERS / name / "weights.safetensors") == card["sha256"]
     assert [make_recipe(s["recipe"]) for s in card["stages"]] == [
-        make_recipe(s) for s in read_stages(name)["stages"]
+        make_recipe(s) for s in recipe["stages"]
     ]
+    assert card["runs_tried"] == recipe["runs_tried"]
     size = sum(path.stat().st_size for path in (ADAPTERS / name).iterdir())
     assert size < 12e6 * max(1, card["rank"] / 32)  # a LoRA's size grows with its rank
 
