@@ -31,7 +31,7 @@ def main() -> dict[str, Any]:
     if packing.packing_pays(MODEL.device, torch.float32):
         with mock.patch.object(packing, "packing_pays", return_value=False):
             rows["default_kernel"], _ = against_peak(lambda: patch(task), patching_flops(task))
-    sparse = sc.load_model("sparse-gpt2", base=MODEL)
+    sparse = sc.load_model("sparse-gpt2-early", base=MODEL)
     rows["sparse"] = {"seconds": timed(lambda: sc.patch_heads(sparse, task))[0]}
 
     bridge = MODEL.to_transformer_lens()

@@ -47,7 +47,8 @@ def patching() -> dict[str, Any]:
     from peer import Peer
 
     ioi, bridge = sc.load_task("ioi", MODEL, n=PROMPTS), MODEL.to_transformer_lens()
-    sparse, heads = sc.load_model("sparse-gpt2", base=MODEL), list(np.ndindex(MODEL.shape))
+    sparse = sc.load_model("sparse-gpt2-early", base=MODEL)
+    heads = list(np.ndindex(MODEL.shape))
 
     def peer(task: Task, way: str, by_length: bool, some: Any) -> np.ndarray:
         keys = np.array([len(pair.clean) * by_length for pair in task.pairs])

@@ -10,7 +10,7 @@ from timing import save, timed
 PROMPTS = 3
 
 dense = sc.load_model("gpt2")
-models = {"dense": dense, "sparse": sc.load_model("sparse-gpt2", base=dense)}
+models = {"dense": dense, "sparse": sc.load_model("sparse-gpt2-early", base=dense)}
 drawn = sc.load_task("ioi", dense, n=40)
 sides = ("clean", "corrupt")
 of_19 = [pair.row for pair in drawn.pairs if len(pair.clean) == 19][:PROMPTS]

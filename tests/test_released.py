@@ -12,6 +12,7 @@ import sparse_circuits as sc
 import tiny
 import verify
 from sparse_circuits.models import sources
+from sparse_circuits.models.adapters import read_card
 from sparse_circuits.training.stages import read_stages
 
 V1 = tiny.ROOT / "tests" / "released" / "v1"
@@ -56,6 +57,28 @@ def test_an_unfinished_run_resumes_after_its_start_has_been_renamed(dense, tmp_p
     for _ in ("new", "finished"):
         later = sc.sparsify(dense, tmp_path / "new", steps=1, init="tiny", **settings)
         assert later.card["stages"][:-1] == better.card["stages"]
+
+
+def test_a_call_that_names_the_released_rank_still_runs(dense, tmp_path, monkeypatch, capsys):
+    early = shutil.copytree(V1 / "adapter", tmp_path / "shipped" / "tiny-early")
+    card, settings = read_card(early), EXPECTED["settings"] | {"steps": 1}
+    better = tmp_path / "shipped" / "tiny"
+    sc.sparsify(dense, better, init=early, **settings | {"rank": 2 * card["rank"]})
+    settings["rank"] = card["rank"]
+    with pytest.raises(sc.InputError, match="cannot lower"):  # a user's folder has no such twin
+        sc.sparsify(dense, tmp_path / "run", init=better, **settings)
+    monkeypatch.setattr(sources, "ADAPTERS", better.parent)
+    later = sc.sparsify(dense, tmp_path / "run", init="tiny", **settings)
+    assert later.card["stages"][:-1] == card["stages"]
+    assert "begins from tiny-early" in capsys.readouterr().err
+
+
+def test_the_released_gpt2_and_its_recipe_are_kept():
+    card = read_card(sources.ADAPTERS / "sparse-gpt2-early")
+    assert card["sha256"] == "1bb3cb5f5db51f677075bfb704cd39e73a88e3aadd3f36a5781a379c2aa02cd1"
+    released = read_stages(str(V1 / "recipe.json"))["stages"]
+    assert read_stages("sparse-gpt2-early")["stages"] == released
+    assert read_stages("sparse-gpt2")["stages"][: len(released)] == released
 
 
 def test_a_circuit_opens(dense):

@@ -261,7 +261,7 @@ def test_stages_continue_from_each_other_and_are_recorded(folders, tmp_path, cap
     torch.testing.assert_close(first, second)
 
 
-@pytest.mark.parametrize("name", ["sparse-gpt2", "sparse-gpt2-gpu", "sparse-olmo-7b"])
+@pytest.mark.parametrize("name", ["sparse-gpt2-early", "sparse-gpt2-gpu", "sparse-olmo-7b"])
 def test_shipped_recipes_lower_the_density_stage_by_stage(name):
     densities = [stage["density"] for stage in read_stages(name)["stages"]]
     assert densities == sorted(densities, reverse=True)

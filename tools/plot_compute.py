@@ -12,7 +12,7 @@ from sparse_circuits.training.recipe import make_recipe
 from sparse_circuits.training.stages import read_stages
 from tables import ROOT
 
-RUNS = {"sparse-gpt2-next": "o", "sparse-gpt2-unrehearsed": "s"}  # each with its marker
+RUNS = {"sparse-gpt2": "o", "sparse-gpt2-unrehearsed": "s"}  # each with its marker
 DENSITY, GOAL = 0.003, 0.35
 
 

@@ -190,11 +190,13 @@ def controls() -> Rows:
 
 def _stages(adapter: str) -> Rows:
     folder = ROOT / "data" / "adapters" / adapter
-    table, stages = pd.read_csv(folder / "stages.csv"), read_json(folder / "card.json")["stages"]
+    totals = pd.DataFrame(read_json(folder / "card.json")["stages"])[["tokens", "seconds"]].cumsum()
+    totals = totals.assign(stage=totals.index + 1, hours=totals["seconds"] / 3600)
+    table = _adapter_table(adapter, "stages").merge(totals, on="tokens")
     rows = table.to_dict("records")
-    yield [f"`{adapter}`", *(f"stage {number + 1}" for number in range(len(rows)))]
-    yield ["minutes", *(f"{s['seconds'] / 60:.0f} ({s['hardware']})" for s in stages)]
+    yield [f"`{adapter}`", *(f"stage {row['stage']}" for row in rows)]
     for label, form in {
+        "hours of training, in all": "{hours:.1f}",
         "tokens seen, in all": "{tokens:,}",
         "density: evaluation text, held-out text": "{density:.2%}, {held_out_density:.2%}",
         "nats above dense, on the same two": "{gap:.2f}, {held_out_gap:.2f}",
@@ -222,20 +224,26 @@ def _adapter_table(adapter: str, name: str) -> pd.DataFrame:
 
 def short_runs() -> Rows:
     yield ["run", "density", "nats above dense"]
-    for row in _adapter_table("sparse-gpt2-next", "runs").itertuples():
+    for row in _adapter_table("sparse-gpt2", "runs").itertuples():
         yield [row.run, f"{row.density:.3%}", f"{row.gap:.3f}"]
 
 
-def _skills(adapter: str) -> Rows:
-    yield [f"`{adapter}`", "use", "accuracy, dense / sparse", "effect, dense / sparse", "kept"]
-    for row in _adapter_table(adapter, "skills").itertuples():
+def _skills(adapter: str, *others: str) -> Rows:
+    """`others` are adapters of the same model, whose shares kept stand beside this one's."""
+    table = _adapter_table(adapter, "skills").set_index("skill")
+    kept = table[["kept"]].copy()
+    for name in others:
+        kept[f"kept by `{name}`"] = _adapter_table(name, "skills").set_index("skill")["kept"]
+    yield [f"`{adapter}`", "use", "accuracy, dense / sparse", "effect, dense / sparse", *kept]
+    for row in table.itertuples():
         yield [
-            f"`{row.skill}`",
+            f"`{row.Index}`",
             "rehearsed" if row.rehearsed else "held back" if row.held_back else "",
             f"{row.dense_accuracy:.2f} / {row.accuracy:.2f}",
             f"{row.dense_effect:.1f} / {row.effect:.1f}",
-            f"{row.kept:.0%}",
+            *(f"{share:.0%}" for share in kept.loc[row.Index]),
         ]
+    yield ["mean", "held back", "", "", *(f"{x:.0%}" for x in kept[table["held_back"]].mean())]
 
 
 def smollm2_skills() -> Rows:
@@ -243,7 +251,7 @@ def smollm2_skills() -> Rows:
 
 
 def gpt2_skills() -> Rows:
-    return _skills("sparse-gpt2-next")
+    return _skills("sparse-gpt2", "sparse-gpt2-early")
 
 
 def _benchmark(name: str) -> dict[str, Any]:
@@ -261,7 +269,7 @@ def speed() -> Rows:
     jobs = {
         "patching all heads, `ioi`": patching.get("ioi"),
         "the same, subject swapped": patching.get("subject_swapped"),
-        "the same, `ioi` on `sparse-gpt2`": patching.get("sparse"),
+        "the same, `ioi` on `sparse-gpt2-early`": patching.get("sparse"),
         "the explained-effect curve, `ioi`": patching.get("curve"),
         "statistics of one head": heads,
         "a training step of the default recipe": training,
@@ -274,7 +282,7 @@ def first_call() -> Rows:
     jobs = {
         "patching all heads, `ioi`": record["ioi"],
         "the same, subject swapped": record["subject_swapped"],
-        "the same, `ioi` on `sparse-gpt2`": record["sparse"],
+        "the same, `ioi` on `sparse-gpt2-early`": record["sparse"],
     }
     return _times([record], jobs)
 
@@ -362,7 +370,7 @@ def _times(records: list[dict[str, Any]], jobs: dict[str, Any]) -> Rows:
 def single_jobs() -> Rows:
     tracing, tokens = _benchmark("tracing"), _benchmark("tokens")
     yield ["job", "result", "hardware"]
-    for side, name in (("sparse", "`sparse-gpt2`"), ("dense", "GPT-2")):
+    for side, name in (("sparse", "`sparse-gpt2-early`"), ("dense", "GPT-2")):
         seconds = ", ".join(f"{each:.1f}" for each in tracing[side]["seconds"])
         yield [
             f"tracing three IOI prompts of 20 tokens, {name}",

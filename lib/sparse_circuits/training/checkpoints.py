@@ -16,8 +16,8 @@ import torch
 
 from .. import ranks
 from ..errors import InputError
+from ..models import sources
 from ..models.adapters import Adapter, read_card
-from ..models.sources import adapter_folder
 from ..progress import say
 from ..storage.files import PathLike, check_version, read_json, write_json, write_text
 from ..storage.tensors import read_tensors, write_tensors
@@ -61,18 +61,25 @@ class State:
         self.controller, self.log = Controller(**header["controller"]), header["log"]
 
 
-def starting_adapter(init: PathLike, out: PathLike) -> Path:
+def starting_adapter(init: PathLike, out: PathLike, rank: int | None) -> Path:
     """The folder of the adapter that the run in `out` continues from.
 
     When a shipped name passes to better weights, the old ones stay as NAME-early. A run that began
-    from those still gives the old name, and finds them by their checksum.
+    from those still gives the old name, and finds them by their checksum. A call that was written
+    for them is known by its `rank`, if the better weights' is higher and so would refuse it.
     """
-    start = adapter_folder(init)
+    start = sources.adapter_folder(init)
     if start is None:
         raise InputError(f"{init} is not an adapter. Give init a finished sparsify folder.")
-    early, run = adapter_folder(f"{init}-early"), Path(out).expanduser() / RUN
-    if early and run.exists() and read_json(run).get("init") == read_card(early)["sha256"]:
+    early, run = sources.adapter_folder(f"{init}-early"), Path(out).expanduser() / RUN
+    if early is None or start.parent != sources.ADAPTERS:
+        return start
+    card = read_card(early)
+    if run.exists() and read_json(run).get("init") == card["sha256"]:
         say(f"This run began from the weights that are now called {early.name}, and keeps them.")
+        return early
+    if rank == card["rank"] != read_card(start)["rank"]:
+        say(f"{start.name} now has a rank above {rank}, so this run begins from {early.name}.")
         return early
     return start
 

@@ -69,7 +69,7 @@ def train_stage(
 ) -> Path:
     """`sparsify`, without loading the result."""
     options = Options(**{k: settings.pop(k) for k in vars(Options()) if k in settings})
-    start = None if init is None else starting_adapter(init, out)
+    start = None if init is None else starting_adapter(init, out, settings.get("rank"))
     earlier = adapters.read_card(start) if start else {}
     recipe = _recipe_after(earlier, settings)
     if dense.is_sparse:
