@@ -22,7 +22,7 @@ verify: $(READY)  ## check the committed numbers, and compute a sample of them a
 test: $(READY)  ## tiny models gain nothing from threads, so each core takes its own tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-test-slow: $(READY)  ## thousand-prompt references, the browser and installed copies
+test-slow: $(READY)  ## the tests that take too long for every commit
 	$(BIN)/pytest -m slow
 
 lint: $(READY)

@@ -15,6 +15,7 @@ from sparse_circuits.report import parameters
 from sparse_circuits.storage.files import NOTEBOOKS
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
+LONG = ("circuits", "mechanism", "rankings", "robustness", "sparsify")  # papermill runs each too
 MECHANISM = tiny.RECORDS[0] | {"n_prompts": 3, "force": True}
 MECHANISM["letters"] = ["apple", "tiger", "cloud", "paper", "engine"]
 
@@ -207,7 +208,9 @@ def test_a_failure_leaves_earlier_figures_untouched(tmp_path, capsys, ending, st
     assert not list(out.glob(".partial*"))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG)) for name in NAMES]
+)
 def test_every_cell_can_be_run_twice(folders, tmp_path, name):
     values = MECHANISM | {"dense": folders[0], "sparse": folders[1], "models": [folders[0]]}
     values |= {"n_prompts": 2, "steps": 2, "lengths": [16], "device": "cpu", "tasks": ["ioi"]}

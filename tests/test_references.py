@@ -73,9 +73,12 @@ def test_the_mib_circuit_loads_evaluates_and_is_written_back(gpt2, tmp_path):
     assert sc.evaluate_circuit(gpt2, task, circuit).faithfulness == pytest.approx(1, abs=0.15)
 
 
-def test_gpt2_output_spaces(gpt2):
-    frame = sc.head_statistics(gpt2, heads=[(0, 3), (11, 3)])
-    assert frame["output_space"].tolist() == pytest.approx([0.075, 0.264], abs=0.002)
+@pytest.mark.parametrize(
+    ("head", "share"), [pytest.param((0, 3), 0.075, marks=pytest.mark.slow), ((11, 3), 0.264)]
+)
+def test_gpt2_output_spaces(gpt2, head, share):
+    frame = sc.head_statistics(gpt2, heads=[head])
+    assert frame["output_space"].item() == pytest.approx(share, abs=0.002)
 
 
 def test_the_shipped_gpt2_keeps_its_skills(sparse_gpt2):
@@ -95,9 +98,8 @@ def test_a_shipped_model_follows_its_recipe(name):
     assert size < 12e6 * max(1, card["rank"] / 32)  # a LoRA's size grows with its rank
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "sparse-gpt2")) for n in SHIPPED]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_model_is_as_good_as_its_card_says(name):
     model = sc.load_model(name, device="cpu")
     stated, quality = model.card["quality"], sc.measure(model)

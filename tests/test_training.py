@@ -86,6 +86,7 @@ def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
     assert density.item() == pytest.approx(opened / (4 * 12 * 32 * 33 / 2))
 
 
+@pytest.mark.slow
 def test_the_bfloat16_working_copy_predicts_what_the_model_does(gpt2, monkeypatch):
     monkeypatch.setattr(precision, "has_fast_bf16", lambda device: True)
     ids = torch.tensor([gpt2.encode("When Mary and John went to the store, John gave a drink to")])
@@ -163,7 +164,7 @@ assert main(sys.argv[1:]) == 130
 """
 
 
-@pytest.mark.parametrize("gate", ["budget", "paper"])
+@pytest.mark.parametrize("gate", ["budget", pytest.param("paper", marks=pytest.mark.slow)])
 def test_two_processes_give_one_result_and_share_checkpoints(folders, tmp_path, monkeypatch, gate):
     """One process starts and two go on. They finish, or stop and leave the rest to one."""
     extra = f"--steps 10 --gate {gate} --checkpoint-every 2 --rehearse ioi --dtype float64".split()
