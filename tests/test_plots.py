@@ -111,3 +111,9 @@ def test_maps_side_by_side_share_a_scale():
     effects = sc.patch_heads(tiny.load(), tiny.task(tiny.load()))
     first, second, _ = sc.plot([effects, replace(effects, values=effects.values / 9)]).axes
     assert first.collections[0].get_clim() == second.collections[0].get_clim()
+
+
+def test_stages_at_one_density_are_joined_in_the_order_of_training():
+    stages = pd.DataFrame({"density": [0.009, 0.0028, 0.0029], "gap": [0.3, 0.5, 0.35]})
+    (ax,) = sc.plot(stages.assign(method="budget gate")).axes
+    assert ax.lines[0].get_ydata().tolist() == [0.3, 0.5, 0.35]

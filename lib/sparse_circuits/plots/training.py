@@ -33,6 +33,7 @@ def against_density_figure(frame: pd.DataFrame, columns: Mapping[str, str]) -> F
     axes = panels(len(columns), 5.2, 3.6)
     for (column, label), ax in zip(columns.items(), axes, strict=True):
         options = {"hue": "method", "style": "method", "markers": True, "legend": ax is axes[0]}
+        options |= {"sort": False, "estimator": None}  # a run's stages are joined in their order
         sns.lineplot(frame, x="density", y=column, ax=ax, markersize=8, **options)
         if f"{column}_low" in frame:
             ax.vlines(frame["density"], frame[f"{column}_low"], frame[f"{column}_high"], alpha=0.5)
