@@ -13,6 +13,7 @@ run: $(READY)  ## one trace, then the three figures on small settings, into runs
 
 figures: $(READY)  ## the published figures, into figures/
 	$(BIN)/sparse-circuits figures explained_effect rankings cumulative_mass head_statistics mechanism circuits addition robustness --preset full
+	$(BIN)/ruff format figures  # papermill quotes its parameters in another style
 	$(BIN)/python tools/plot_compute.py
 	$(BIN)/python tools/tables.py
 
