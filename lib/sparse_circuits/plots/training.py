@@ -6,7 +6,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import StrMethodFormatter
+from matplotlib.ticker import LogLocator, StrMethodFormatter
 
 from .style import BLUE, TAN, figure_of, log_x, panels, plain, styled
 
@@ -40,6 +40,7 @@ def against_density_figure(frame: pd.DataFrame, columns: Mapping[str, str]) -> F
         log_x(ax)
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:.1%}"))
         if frame["density"].max() < 10 * frame["density"].min():
+            ax.xaxis.set_minor_locator(LogLocator(subs=(2, 3, 4, 6)))  # more labels would touch
             ax.xaxis.set_minor_formatter(StrMethodFormatter("{x:.1%}"))
         ax.set(xlabel="Density (log scale)", ylabel=label)
         sns.despine(ax=ax)
