@@ -1,6 +1,6 @@
 """Time `make` targets as a new user meets them: in a clone of HEAD, with no cached results.
 
-`python benchmarks/commands.py run figures` times those two. The clone stays in `runs/clone`, with
+`python benchmarks/commands.py run verify` times those two. The clone stays in `runs/clone`, with
 what the last target wrote.
 """
 

@@ -171,21 +171,38 @@ def _robustness_cells(row: dict[str, Any]) -> list[str]:
     return [f"{ratio}; fails the task" if row["verdict"] == "doubtful" else ratio, *pairs]
 
 
+def _robustness_rows(*factors: str) -> list[dict[str, Any]]:
+    return [row for row in _headline("robustness")["rows"] if row["factor"] in factors]
+
+
 def choices() -> Rows:
     yield ["choice", "ratio", *MEASURES]
     for row in _headline("robustness")["rows"]:
-        if row["factor"] != "Control":
+        if row["factor"] not in ("Task", "Control"):
             yield [f"{row['factor']}: {row['choice']}", *_robustness_cells(row)]
+
+
+def other_tasks() -> Rows:
+    yield ["task", "ratio", *MEASURES]
+    for row in _robustness_rows("Task"):
+        yield [row["choice"], *_robustness_cells(row)]
+
+
+def healing() -> Rows:
+    yield ["task", "heads needed, early / final", "factor on the ratio", "the ratio"]
+    trends = {"fewer": "grew", "more": "shrank", "open": "", "doubtful": "means nothing"}
+    for row in _headline("robustness")["healing"]:
+        factor = "{ratio:.2f} ({low:.2f} to {high:.2f})".format(**row)
+        counts = "{earlier:.0f} / {later:.0f}".format(**row)
+        yield [row["choice"], counts, factor, trends[row["verdict"]]]
 
 
 def controls() -> Rows:
     yield ["control", "density", "nats above dense", "ratio", *MEASURES]
-    headline = _headline("robustness")
-    for row in headline["rows"]:
-        if row["factor"] == "Control":
-            cost = headline["prices"][row["choice"].partition(",")[0]]
-            density, gap = f"{cost['density']:.2%}", f"{cost['gap']:.2f}"
-            yield [row["choice"], density, gap, *_robustness_cells(row)]
+    for row in _robustness_rows("Control"):
+        cost = _headline("robustness")["prices"][row["choice"].partition(",")[0]]
+        density, gap = f"{cost['density']:.2%}", f"{cost['gap']:.2f}"
+        yield [row["choice"], density, gap, *_robustness_cells(row)]
 
 
 def _stages(adapter: str) -> Rows:
@@ -402,7 +419,6 @@ def scaling() -> Rows:
 def commands() -> Rows:
     jobs = {
         "run": "draws one trace and the three figures on small settings, into `runs/quick/`",
-        "figures": "draws the published figures into `figures/`, and rebuilds these tables",
         "verify": "checks the committed numbers, and computes a sample afresh",
         "test": "runs the tests, and every notebook on tiny models",
         "bench": "times patching beside TransformerLens, and checks that the results are equal",
