@@ -171,8 +171,8 @@ def _robustness_cells(row: dict[str, Any]) -> list[str]:
     return [f"{ratio}; fails the task" if row["verdict"] == "doubtful" else ratio, *pairs]
 
 
-def _robustness_rows(*factors: str) -> list[dict[str, Any]]:
-    return [row for row in _headline("robustness")["rows"] if row["factor"] in factors]
+def _robustness_rows(factor: str) -> list[dict[str, Any]]:
+    return [row for row in _headline("robustness")["rows"] if row["factor"] == factor]
 
 
 def choices() -> Rows:
