@@ -17,7 +17,8 @@ from sparse_circuits.training.recipe import make_recipe
 from sparse_circuits.training.sparsify import train_stage
 from timing import save
 
-MODEL, STEPS = "pythia-410m", 2  # Adam's state exists from the second step on
+MODEL = "pythia-410m"
+SETTINGS = {"steps": 2, "context": 64}  # Adam's state exists from the second step on
 RUNS = {"as it is": {}, "--accumulate 2": {"accumulate": 2}, "--recompute": {"recompute": True}}
 
 
@@ -27,14 +28,12 @@ def resident(field: str) -> int:
 
 def run(options: dict[str, Any]) -> dict[str, float]:
     """The peak counts from after loading, less what the process holds apart from the weights."""
-    estimate = training_bytes(
-        MODEL, make_recipe({"steps": STEPS}), Options(**options), torch.float32
-    )
+    estimate = training_bytes(MODEL, make_recipe(SETTINGS), Options(**options), torch.float32)
     model = sc.load_model(MODEL, device="cpu")
     others = resident("VmRSS") - sum(weight.nbytes for weight in model._hf.parameters())
     Path("/proc/self/clear_refs").write_text("5")  # forgets this process's peak so far
     with tempfile.TemporaryDirectory() as folder:
-        train_stage(model, folder, steps=STEPS, validation=["A short text. " * 20], **options)
+        train_stage(model, folder, validation=["A short text. " * 20], **SETTINGS, **options)
     return {"estimated_gib": estimate / 2**30, "measured_gib": (resident("VmHWM") - others) / 2**30}
 
 

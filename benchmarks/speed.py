@@ -116,7 +116,7 @@ def heads() -> dict[str, Any]:
 
 
 def training() -> dict[str, Any]:
-    recipe, network = make_recipe({"steps": 4}), working_copy(MODEL)
+    recipe, network = make_recipe({"steps": 4, "context": 64}), working_copy(MODEL)
     adapter = Adapter(network, recipe.gate, recipe.gate_bias, recipe.rank)
     objective = Objective(network, adapter, recipe, False)
     optimiser = make_optimiser(adapter, recipe)

@@ -15,7 +15,8 @@ STEPS, BATCH, CONTEXT, COLUMNS = 8, 16, 64, 4500  # the last is about the loss's
 torch.set_num_threads(1)
 model = sc.load_model("gpt2")
 with tempfile.TemporaryDirectory() as folder:
-    sc.sparsify(model, folder, init="sparse-gpt2-early", steps=STEPS, batch=BATCH, passes=1)
+    settings = {"steps": STEPS, "batch": BATCH, "context": CONTEXT, "passes": 1}
+    sc.sparsify(model, folder, init="sparse-gpt2-early", **settings)
     seconds = pd.read_csv(Path(folder, "log.csv"))["seconds"].tail(STEPS)
 rate = STEPS * BATCH * CONTEXT / seconds.sum()
 # The teacher's pass with all its logits, the student's two passes, and the loss. Not the LoRA.

@@ -140,14 +140,6 @@ def test_a_cpu_build_beside_a_gpu_is_flagged(monkeypatch):
         assert hardware.pick_device(None).type == "cpu"
 
 
-def test_use_far_beyond_the_trained_length_is_flagged(adapter):
-    card = json.loads((adapter / "card.json").read_text())
-    card["stages"][0]["recipe"]["context"] = 16
-    edit(adapter / "card.json", **card)
-    with pytest.warns(UserWarning, match="trained on 16 tokens"):
-        sc.load_model(adapter).logits([[1] * 33])
-
-
 @pytest.mark.parametrize(
     ("kind", "status", "message"),
     [

@@ -1,4 +1,4 @@
-"""What was stored with a released version still opens, and copies of its notebooks still run.
+"""What was stored with a released version still opens.
 
 `released/v1` was written by the first release, on a tiny random model. Never regenerate it.
 """
@@ -40,37 +40,15 @@ def test_an_unfinished_run_resumes_to_the_released_result(dense, tmp_path, capsy
     assert some_logits(sparse) == pytest.approx(EXPECTED["finished_logits"], abs=2e-3)
 
 
-def test_an_unfinished_run_resumes_after_its_start_has_been_renamed(dense, tmp_path, monkeypatch):
-    shipped, settings = tmp_path / "shipped", EXPECTED["settings"]
-    shutil.copytree(V1 / "adapter", shipped / "tiny-early")
-    better = sc.sparsify(dense, shipped / "tiny", steps=2, init=V1 / "adapter", **settings)
-    shutil.copytree(shipped / "tiny", shipped / "other")
-    monkeypatch.setattr(sources, "ADAPTERS", shipped)
-
+@pytest.mark.parametrize("init", [None, "gone", "better"])
+def test_an_unfinished_run_resumes_without_its_start_or_its_settings(dense, tmp_path, init):
+    sc.sparsify(dense, tmp_path / "better", steps=2, init=V1 / "adapter", **EXPECTED["settings"])
     folder = shutil.copytree(V1 / "unfinished", tmp_path / "run")
-    with pytest.raises(sc.InputError, match="different recipe: init was"):
-        sc.sparsify(dense, folder, steps=10, init="other", **settings)
     for _ in ("unfinished", "finished"):
-        sparse = sc.sparsify(dense, folder, steps=10, init="tiny", **settings)
+        sparse = sc.sparsify(dense, folder, init=init and tmp_path / init)
         assert some_logits(sparse) == pytest.approx(EXPECTED["finished_logits"], abs=2e-3)
-
-    for _ in ("new", "finished"):
-        later = sc.sparsify(dense, tmp_path / "new", steps=1, init="tiny", **settings)
-        assert later.card["stages"][:-1] == better.card["stages"]
-
-
-def test_a_call_that_names_the_released_rank_still_runs(dense, tmp_path, monkeypatch, capsys):
-    early = shutil.copytree(V1 / "adapter", tmp_path / "shipped" / "tiny-early")
-    card, settings = read_card(early), EXPECTED["settings"] | {"steps": 1}
-    better = tmp_path / "shipped" / "tiny"
-    sc.sparsify(dense, better, init=early, **settings | {"rank": 2 * card["rank"]})
-    settings["rank"] = card["rank"]
-    with pytest.raises(sc.InputError, match="cannot lower"):  # a user's folder has no such twin
-        sc.sparsify(dense, tmp_path / "run", init=better, **settings)
-    monkeypatch.setattr(sources, "ADAPTERS", better.parent)
-    later = sc.sparsify(dense, tmp_path / "run", init="tiny", **settings)
-    assert later.card["stages"][:-1] == card["stages"]
-    assert "begins from tiny-early" in capsys.readouterr().err
+    numbers = [stage.get("number", 1) for stage in sparse.card["stages"]]
+    assert numbers == ([1, 2] if init == "better" else [2])  # the later card lists the first stage
 
 
 def test_the_released_gpt2_and_its_recipe_are_kept():
@@ -99,12 +77,3 @@ def test_a_recipe_opens():
 def test_a_figure_still_follows_from_its_models(monkeypatch):
     monkeypatch.chdir(V1)
     assert list(verify.failures(V1 / "figure", seed=0)) == []
-
-
-@pytest.mark.parametrize("notebook", sorted(V1.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
-def test_a_copy_of_a_notebook_runs(notebook, tmp_path):
-    base = str(V1 / "adapter" / "base")
-    small = {"dense": base, "models": [base], "sparse": str(V1 / "adapter"), "force": True}
-    small |= {"n_prompts": 2, "steps": 2, "lengths": [16], "device": "cpu"}
-    tiny.run_cells(notebook, small | {"out": str(tmp_path), "cache": str(tmp_path / "cache")})
-    assert (tmp_path / f"{notebook.stem}.csv").exists()

@@ -16,13 +16,14 @@ from sparse_circuits.models.adapters import Adapter
 from sparse_circuits.models.sampling import FREE, sample
 from sparse_circuits.models.sites import Tape
 from sparse_circuits.storage.tensors import read_tensors
-from sparse_circuits.training import loop, objective, precision
+from sparse_circuits.training import objective, precision
 from sparse_circuits.training.batches import Batches
 from sparse_circuits.training.recipe import make_recipe
 from sparse_circuits.training.stages import read_stages
 from sparse_circuits.training.text import opening_rows
 
 SMALL = {"batch": 4, "context": 32, "rank": 4, "pool": 3}
+MIXED = SMALL | {"context": 48, "short_context": 24, "long_share": 0.5}
 IDS = [list(range(5, 25))]
 
 
@@ -71,7 +72,7 @@ def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
         Adapter(model.network, "budget", 1.0, 4),
     )
     terms = objective.Objective(model.network, adapter, recipe, False).terms
-    fit, density, *_ = terms(batch, torch.arange(4), 0)
+    fit, density, *_ = terms(batch, range(4), 0)
     sparse = adapter.attached(model.network)
     ours, theirs = (
         sparse.unembed(sparse.hidden(batch.ids)).log_softmax(-1),
@@ -126,7 +127,9 @@ def test_a_killed_run_resumes_to_the_same_weights(folders, tmp_path):
     extra = ["--steps", "60", "--gate", "paper", "--checkpoint-every", "2", "--rehearse", "ioi"]
     killed, whole = (command(folders[0], tmp_path / name, *extra) for name in ("killed", "whole"))
     with subprocess.Popen([*tiny.launcher(1), *killed]) as process:
-        while not (tmp_path / "killed" / "log.csv").exists() and process.poll() is None:
+        while (
+            not (tmp_path / "killed" / "checkpoint.safetensors").exists() and process.poll() is None
+        ):
             time.sleep(0.01)
         process.kill()
     assert not (tmp_path / "killed" / "card.json").exists()
@@ -136,17 +139,6 @@ def test_a_killed_run_resumes_to_the_same_weights(folders, tmp_path):
     torch.testing.assert_close(
         weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0
     )
-
-
-def stop_after(monkeypatch, steps):
-    real = loop.rate_factor
-
-    def factor(recipe, step):
-        if step == steps:
-            raise KeyboardInterrupt
-        return real(recipe, step)
-
-    monkeypatch.setattr(loop, "rate_factor", factor)
 
 
 STOPS_AT_STEP_7 = """
@@ -171,7 +163,7 @@ def test_two_processes_give_one_result_and_share_checkpoints(folders, tmp_path, 
     whole, relay = (command(folders[0], tmp_path / name, *extra) for name in ("one", "two"))
     assert main(whole) == 0
     with monkeypatch.context() as patch:
-        stop_after(patch, 2)
+        tiny.stop_after(patch, 2)
         assert main(relay) == 130
     if gate == "budget":
         subprocess.run([*tiny.launcher(2), *relay], check=True)
@@ -199,7 +191,7 @@ def test_a_stream_resumes_and_recomputing_changes_nothing(tmp_path, monkeypatch)
 
     whole = run("whole")
     with monkeypatch.context() as patch:
-        stop_after(patch, 8)
+        tiny.stop_after(patch, 8)
         with pytest.raises(KeyboardInterrupt):
             run("stopped")
     torch.testing.assert_close(run("stopped"), whole, atol=0, rtol=0)
@@ -211,7 +203,7 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch)
     monkeypatch.setattr(
         objective.Objective,
         "backward",
-        lambda self, batch, m, step, _: real(self, batch, math.nan if step == 5 else m, step),
+        lambda self, batch, m, step, *_: real(self, batch, math.nan if step == 5 else m, step),
     )
     with pytest.raises(sc.InputError, match="finite at step 6"):
         sc.sparsify(dense(), tmp_path, steps=9, checkpoint_every=2, **SMALL)
@@ -277,7 +269,10 @@ def test_shipped_recipes_lower_the_density_stage_by_stage(name):
         ({"step": 5}, "Did you mean 'steps'"),
         ({"rehearse": ["induction"]}, "skill to rehearse"),
         ({"context": 500}, "context window"),
-        ({"text": ["short"]}, "fewer than 63 tokens"),
+        ({"text": ["short"]}, "fewer than 127 tokens"),
+        ({"batch": 10**7}, "batch=.* 65536"),
+        *(({name: 10**9}, f"{name}=.*less than") for name in ("rank", "pool", "steps")),
+        ({"batch": 60_000, "pool": 10**5, "steps": 10**6}, "pool of text needs"),
         ({"init": "nowhere"}, "not an adapter"),
     ],
 )
@@ -299,15 +294,15 @@ def test_a_higher_rank_starts_from_the_same_model(tmp_path):
 
 
 def test_openings_start_their_share_of_rows_and_have_the_teachers_states(tmp_path):
-    model, recipe = dense(), make_recipe(SMALL | {"openings": 0.5})
-    starts = opening_rows(model, recipe, 200, seed=0)
+    model = dense()
+    starts = opening_rows(model, 0.5, 200, 32, seed=0)
     assert (starts[:, 1] != FREE).float().mean() == pytest.approx(0.5, abs=0.1)
     ids, states = sample(model.network, starts[:9], 32, 1.0, torch.Generator(), given=1)
     assert torch.equal(ids[starts[:9] != FREE], starts[:9][starts[:9] != FREE])
     torch.testing.assert_close(states, model.network.hidden(ids), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("settings", [{"emphasis": 0.5}, {"gate": "paper"}])
+@pytest.mark.parametrize("settings", [{"emphasis": 0.5}, {"gate": "paper"}, MIXED])
 def test_a_batch_in_parts_has_the_whole_batchs_gradient(tmp_path, settings):
     model, recipe = tiny.load(), make_recipe(SMALL | settings | {"rehearse": "ioi"})
     batch, found = Batches(model, recipe, None, tmp_path, 0)[0], []

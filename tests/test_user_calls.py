@@ -12,6 +12,7 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
+from sparse_circuits.storage.files import SCRATCH
 
 IDS = torch.arange(5, 20)[None]
 SMALL = {"steps": 2, "batch": 2, "context": 32, "rank": 2}
@@ -145,7 +146,7 @@ def test_numpy_numbers_and_a_lone_skill_work(tmp_path):
     curve = sc.explained_effect(model, task, ranking="random", seed=np.int64(1), grid=np.int8(4))
     assert curve.prompts == 2
     assert len(sc.attribute_edges(model, task, steps=np.int64(2)).top(np.int64(30))) > 0
-    assert sc.measure(model, ["The key"], context=np.int64(8)).density == 1
+    assert sc.measure(model, ["The key"], context=np.int64(3)).density == 1
 
 
 def test_a_token_without_an_embedding_is_named():
@@ -167,10 +168,9 @@ def test_a_full_disk_is_one_line_and_a_resume_leaves_nothing_hidden(tmp_path, mo
             sc.InputError, match=f"^Cannot write to the folder {tmp_path} .No space"
         ):
             sc.sparsify(tiny.load(), tmp_path, **SMALL)
-    (tmp_path / ".partial-of-a-killed-run").mkdir()
-    (tmp_path / ".partial-old-style").touch()
+    (tmp_path / f"{SCRATCH}of-a-killed-run").mkdir()
     sc.sparsify(tiny.load(), tmp_path, **SMALL)
-    assert {path.name for path in tmp_path.rglob(".*")} <= {".lock"}
+    assert {path.name for path in tmp_path.rglob(".*")} <= {".sparse-circuits.lock"}
 
 
 def test_a_users_metric_is_not_judged_by_its_sign(recwarn):

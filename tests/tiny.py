@@ -18,6 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 import sparse_circuits as sc
 from sparse_circuits.models.adapters import Adapter
 from sparse_circuits.storage.files import DATA
+from sparse_circuits.training import loop
 
 ROOT = Path(__file__).parents[1]
 FAMILIES = ["gpt2", "gpt_neox", "llama", "qwen2", "olmo", "mistral", "qwen3"]
@@ -176,3 +177,15 @@ def planted():
         for rest in (" went to", " gave a drink to")
     ]
     return model, sc.load_task(rows, model)
+
+
+def stop_after(monkeypatch, steps):
+    """Interrupt training once that many steps are done."""
+    real = loop.rate_factor
+
+    def factor(recipe, step):
+        if step == steps:
+            raise KeyboardInterrupt
+        return real(recipe, step)
+
+    monkeypatch.setattr(loop, "rate_factor", factor)

@@ -33,7 +33,7 @@ def draw() -> Figure:
     points = pd.concat(runs.values())
     power, offset = np.polyfit(np.log(points["tokens"]), np.log(points["gap"]), 1)
     recipes = map(make_recipe, read_stages("sparse-gpt2-gpu")["stages"])
-    planned = sum(recipe.steps * recipe.batch * recipe.context for recipe in recipes) / 1e6
+    planned = sum(recipe.tokens for recipe in recipes) / 1e6
     tokens = np.array([points["tokens"].min(), points["tokens"].max(), planned])
     gaps = np.exp(offset) * tokens**power
     ax.plot(tokens[:2], gaps[:2], color=style.TAN, label=f"fit: tokens to the power {power:.2f}")

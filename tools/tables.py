@@ -289,7 +289,7 @@ def speed() -> Rows:
         "the same, `ioi` on `sparse-gpt2-early`": patching.get("sparse"),
         "the explained-effect curve, `ioi`": patching.get("curve"),
         "statistics of one head": heads,
-        "a training step of the default recipe": training,
+        "a training step on ten rows of 64 tokens": training,
     }
     return _times(records, jobs)
 
@@ -366,7 +366,7 @@ def addition() -> Rows:
 
 
 def training_memory() -> Rows:
-    yield ["Pythia-410m, default recipe", "estimated GiB", "measured GiB"]
+    yield ["Pythia-410m, ten rows of 64 tokens", "estimated GiB", "measured GiB"]
     for name, run in _benchmark("memory")["runs"].items():
         label = f"`{name}`" if name.startswith("--") else name
         yield [label, f"{run['estimated_gib']:.2f}", f"{run['measured_gib']:.2f}"]

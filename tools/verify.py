@@ -55,7 +55,9 @@ class Figure:
 
     def models(self, prefix: str = "") -> Any:
         names = self.given[f"{prefix}dense"], self.given[f"{prefix}sparse"]
-        return load_pair(*names, "auto", self.given.get("dtype", "float32"))
+        return load_pair(
+            *names, dtype=self.given.get("dtype"), context=self.given.get("context") or None
+        )
 
 
 def _curve(x: Any, rows: Any) -> Curve:

@@ -69,6 +69,10 @@ def _sparsify(args: argparse.Namespace) -> None:
     say(f"The sparse model is in {folder}.")
 
 
+def _loading(args: argparse.Namespace) -> dict[str, Any]:
+    return {"device": args.device, "dtype": args.dtype, "context": args.context}
+
+
 def _task(args: argparse.Namespace, model: Any) -> Any:
     from .tasks.loading import load_task
 
@@ -82,7 +86,7 @@ def _check(args: argparse.Namespace) -> None:
     from .models.loading import load_model
     from .report.claims import accept
 
-    model = load_model(args.model, device=args.device, dtype=args.dtype)
+    model = load_model(args.model, **_loading(args))
     scores = score_task(model, _task(args, model))
     print(f"pairs:          {len(scores.clean)}\naccuracy:       {scores.accuracy:.3f}")
     print(f"clean metric:   {scores.clean.mean():.4f}\ncorrupt metric: {scores.corrupt.mean():.4f}")
@@ -102,7 +106,7 @@ def _compare(args: argparse.Namespace) -> None:
     check_share("--threshold", args.threshold)
     out = writable_folder(args.out)
     cache = args.cache or out / "cache"
-    models = load_pair(args.model_a, args.model_b, args.device, args.dtype)
+    models = load_pair(args.model_a, args.model_b, **_loading(args))
     options = {k: getattr(args, k) for k in ("threshold", "ranking", "ablation", "grid", "seed")}
     result = claims.checked_compare(
         *models, _task(args, models[0]), args.force, cache=cache, **options
@@ -134,7 +138,7 @@ def _trace(args: argparse.Namespace) -> None:
 
     out, traces, sources = writable_folder(args.out), [], []
     for name in args.models:
-        model = load_model(name, device=args.device, dtype=args.dtype)
+        model = load_model(name, **_loading(args))
         task = typed_pair(model, args.clean, args.corrupt, args.answer, args.wrong_answer)
         traces.append(trace(model, task, threshold=args.threshold, ablation=args.ablation))
         sources.append(publishing.provenance(model))
@@ -181,6 +185,11 @@ def _parser() -> argparse.ArgumentParser:
     loading.add_argument("--device", default="auto", help="auto, cpu, cuda or mps")
     loading.add_argument("--dtype", default="float32", help="float32 or bfloat16")
 
+    using = argparse.ArgumentParser(add_help=False, parents=[loading])
+    using.add_argument(
+        "--context", type=int, help="let a sparse model go past its trained length, to this many"
+    )
+
     reading = argparse.ArgumentParser(add_help=False)
     add = reading.add_argument
     add("-n", "--n", type=int, help="prompt pairs (default: 20 built in, or all of a file)")
@@ -207,7 +216,11 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_sparsify, "post-train a model; the same command resumes", loading)
     add("model", metavar="MODEL")
     add("--out", metavar="DIR", required=True)
-    add("--density", type=float, help="share of attention edges to leave open (default: 0.003)")
+    add(
+        "--density",
+        type=float,
+        help="share of attention edges to leave open on 64 tokens (default: 0.003)",
+    )
     add("--loss-gap", type=float, help="aim for this many nats above dense instead")
     add("--steps", type=int)
     add("--init", metavar="ADAPTER", help="continue from this adapter")
@@ -215,7 +228,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--gate", help="budget or paper")
     add("--full", action="store_true", help="fine-tune in full, not with a LoRA")
     add("--text", metavar="FILE", help="text or JSONL (default: sampled from the model)")
-    add("--context", type=int, help="tokens in a training row (default: 64)")
+    add("--context", type=int, help="tokens in a long row (default: 256)")
     add("--rehearse", nargs="+", metavar="SKILL", help="mix in sentences that use these skills")
     add("--seed", type=int)
     add("--set", metavar=("KEY", "VALUE"), help="any other setting of the recipe", **pair)
@@ -231,7 +244,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--validation", metavar="FILE", help="text to measure on (default: the shipped text)")
     add("--dry-run", action="store_true", help="only estimate arithmetic, memory and time")
 
-    add = command(_compare, "draw the explained effect of two models", loading, reading)
+    add = command(_compare, "draw the explained effect of two models", using, reading)
     add("model_a", metavar="MODEL_A")
     add("model_b", metavar="MODEL_B")
     add("--task", metavar="NAME_OR_FILE", required=True)
@@ -243,7 +256,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--grid", type=int, help="evaluate about this many k, then refine the crossing")
     add("--no-loss", action="store_true", help="skip measuring the models' density and loss")
 
-    add = command(_trace, "draw the attention edges that explain one prompt pair", loading)
+    add = command(_trace, "draw the attention edges that explain one prompt pair", using)
     add("models", nargs="+", metavar="MODEL")
     add("--clean", metavar="TEXT", required=True, help="the prompt")
     add("--corrupt", metavar="TEXT", required=True, help="as many tokens, with another answer")
@@ -253,7 +266,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ablation", default="corrupt", help="corrupt, or zero for the whole computation")
     add("--out", metavar="DIR", default="runs/trace")
 
-    add = command(_check, "read a task and score a model on it", loading, reading)
+    add = command(_check, "read a task and score a model on it", using, reading)
     add("task", metavar="NAME_OR_FILE")
     add("--model", default="gpt2")
 

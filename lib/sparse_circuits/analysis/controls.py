@@ -24,7 +24,7 @@ def _check(dense: Model) -> None:
 
 def _on_sample(model: Model, every: int, cache: PathLike | None) -> Quality:
     texts = list(read_texts(None))[::every]
-    return measure(model, texts, context=min(64, model.context), cache=cache)
+    return measure(model, texts, cache=cache)
 
 
 def _bisect(

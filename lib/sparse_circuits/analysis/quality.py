@@ -6,18 +6,49 @@ reads only: a closed key still enters the softmax, and so rescales the open ones
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 
 from ..errors import InputError, check_count
 from ..models.hardware import batch_size
 from ..models.model import Model
-from ..results.quality import Quality
+from ..results.quality import SHORT, Quality
 from ..storage.files import PathLike
-from ..storage.texts import read_texts
-from .chunks import Arrays, map_items, stacked
+from ..storage.texts import LONG_EVALUATION, read_texts
+from .chunks import Arrays, as_array, map_items
 from .entry import analysis
+
+
+def _long_rows(model: Model, context: int) -> list[list[int]]:
+    """The long evaluation passages. As many are joined as it takes to fill each row."""
+    rows, passages = [], []
+    for passage in read_texts(LONG_EVALUATION):
+        passages.append(passage)
+        if len(row := model.encode("\n\n".join(passages), most=context)) == context:
+            rows.append(row)
+            passages = []
+    return rows or [row]
+
+
+def _rows(model: Model, texts: Any, context: int | None) -> list[list[int]]:
+    length = context or min(SHORT, model.window)
+    if texts is None and length > SHORT:
+        rows = _long_rows(model, length)
+    else:
+        rows = [model.encode(text, most=length) for text in read_texts(texts)]
+    rows = [row for row in rows if len(row) > 1]
+    if not rows:
+        raise InputError("There is no text to measure on. Give at least one non-empty string.")
+    if context and (longest := max(map(len, rows))) < context:
+        raise InputError(
+            f"No text reaches context={context}: the longest has {longest} tokens, with BOS. Give "
+            f"longer texts, or context={longest}."
+        )
+    return rows
 
 
 @analysis(lambda size, tokens: tokens * (size.blocks + size.unembedding))
@@ -25,22 +56,21 @@ def measure(
     model: Model,
     texts: Iterable[str] | PathLike | None = None,
     *,
-    context: int = 64,
+    context: int | None = None,
     cache: PathLike | None = None,
 ) -> Quality:
     """Loss and density on one BOS token and the first `context - 1` tokens of each text.
 
     `texts` holds strings, or names a text or JSONL file. The default is the shipped evaluation
-    text. Shorter texts count as they are, and density is higher on short text.
+    text. Without a `context`, texts are cut at 64 tokens. A sparse model may be measured past its
+    trained length.
     """
-    check_count("context", context, least=2)
-    network = model.network
-    rows = [row for text in read_texts(texts) if len(row := model.encode(text, most=context)) > 1]
-    if not rows:
-        raise InputError("There is no text to measure on. Give at least one non-empty string.")
-    lengths = [len(row) for row in rows]
-    longest = max(lengths)
-    model.check_length(longest)
+    if context is not None:
+        check_count("context", context, least=2)
+        model.check_window(context)
+    network, rows = model.network, _rows(model, texts, context)
+    lengths = np.array([len(row) for row in rows])
+    longest = int(lengths.max())
 
     def work(some: Sequence[list[int]]) -> list[Arrays]:
         padded = torch.tensor([row + [-1] * (longest - len(row)) for row in some]).to(model.device)
@@ -52,8 +82,8 @@ def measure(
         states = network.hidden(padded.clamp(min=0), open=count)
         logits = network.unembed(states[:, :-1]).flatten(0, 1)
         losses = F.cross_entropy(logits, padded[:, 1:].flatten(), ignore_index=-1, reduction="none")
-        totals = losses.view(len(some), -1).sum(1).cpu(), (opened * (padded >= 0)).sum(1).cpu()
-        return [{"loss": a.numpy(), "opened": b.numpy()} for a, b in zip(*totals, strict=True)]
+        each = zip(some, as_array(losses.view(len(some), -1)), as_array(opened), strict=True)
+        return [{"loss": a[: len(row) - 1], "opened": b[: len(row)]} for row, a, b in each]
 
     results = map_items(
         f"Measuring {model.name}",
@@ -65,7 +95,15 @@ def measure(
         method="measure",
         cache=cache,
     )
-    pairs = math.prod(model.shape) * sum(n * (n + 1) // 2 for n in lengths)
-    opened = int(stacked(results, "opened").sum()) if model.is_sparse else pairs
-    loss = float(stacked(results, "loss").sum(dtype=float)) / (sum(lengths) - len(rows))
-    return Quality(loss, opened / pairs, opened / sum(lengths))
+    losses, opened = (pd.DataFrame([found[k] for found in results]) for k in ("loss", "opened"))
+    heads = math.prod(model.shape)
+    if not model.is_sparse:
+        opened += heads * np.arange(1, longest + 1)
+    by_position = {"loss": losses.mean(), "edges_per_token": opened.mean(), "texts": losses.count()}
+    total = float(opened.sum().sum())
+    return Quality(
+        loss=float(losses.sum().sum() / (lengths - 1).sum()),
+        density=total / float(heads * (lengths * (lengths + 1) / 2).sum()),
+        edges_per_token=total / float(lengths.sum()),
+        by_position=pd.DataFrame(by_position, index=losses.columns).rename_axis("position"),
+    )

@@ -141,6 +141,12 @@ def read_card(folder: Path) -> dict[str, Any]:
     raise InputError(f"{folder / CARD} lacks a field, or has one of the wrong type. Restore it.")
 
 
+def trained_length(card: dict[str, Any]) -> int | None:
+    """Tokens in the longest row of any stage."""
+    lengths = (stage.get("longest", stage["recipe"]["context"]) for stage in card.get("stages", []))
+    return max(lengths, default=None)
+
+
 def load_adapter(folder: Path, network: Network) -> Adapter:
     card = read_card(folder)
     if card["base"]["fingerprint"] != base_fingerprint(network):

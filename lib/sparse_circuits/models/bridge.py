@@ -1,6 +1,7 @@
 """Handing a model to TransformerLens, with its gates as permanent hooks."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,9 +18,9 @@ from .network import Network
 class GateHooks:
     """One layer's gate. It remembers the key term, which the key-value cache does not hold."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, check_length: Callable[[int], None]) -> None:
         assert block.gate is not None
-        self.gate, self.norm = block.gate, block.norm1
+        self.gate, self.norm, self.check_length = block.gate, block.norm1, check_length
         self.key_term: Tensor | None = None
 
     def read_input(self, resid: Tensor, hook: Any) -> None:
@@ -32,6 +33,7 @@ class GateHooks:
         exact = self.scores.to(torch.promote_types(self.scores.dtype, torch.float32))
         visible = exact > HIDDEN
         queries, keys = exact.shape[-2:]
+        self.check_length(int(visible[:, 0].any(1).sum(-1).max()))
         key_term = self.gate.key_term(self.x)
         if key_term is not None and keys > queries:
             if self.key_term is None or self.key_term.shape[:2] != (len(exact), keys - queries):
@@ -54,7 +56,9 @@ def _process_weights(bridge: Any, *args: Any, **options: Any) -> None:
     type(bridge).process_weights(bridge, *args, **options | {"fold_value_biases": False})
 
 
-def boot(hf: Any, tokenizer: Any, network: Network | None) -> Any:
+def boot(
+    hf: Any, tokenizer: Any, network: Network | None, check_length: Callable[[int], None]
+) -> Any:
     """Wrap `hf`, which the bridge rebuilds in place, and add the gates of `network`."""
     hf.set_attn_implementation("eager")
     hf.config.architectures = hf.config.architectures or [type(hf).__name__]
@@ -73,7 +77,7 @@ def boot(hf: Any, tokenizer: Any, network: Network | None) -> Any:
         ) from error
     for layer, block in enumerate(network.blocks if network else ()):
         if block.gate is not None:
-            hooks = GateHooks(block)
+            hooks = GateHooks(block, check_length)
             bridge.add_perma_hook(f"blocks.{layer}.ln1.hook_in", hooks.read_input)
             bridge.add_perma_hook(f"blocks.{layer}.attn.hook_attn_scores", hooks.read_scores)
             bridge.add_perma_hook(f"blocks.{layer}.attn.hook_pattern", hooks.close_edges)

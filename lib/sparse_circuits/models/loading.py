@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from ..errors import InputError
+from ..errors import InputError, check_count
 from ..progress import say
-from .adapters import load_adapter, read_card
+from .adapters import load_adapter, read_card, trained_length
 from .families import describe
 from .hardware import check_room, pick_device, pick_dtype
 from .model import Model, check_same_tokens, sharing_weights
@@ -34,6 +34,7 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     base: Any = None,
     revision: str | None = None,
+    context: int | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
     """Load a dense or a sparse model.
@@ -41,7 +42,8 @@ def load_model(
     `model` is a hub name, a folder, a shipped adapter such as "sparse-gpt2", a folder written by
     `sparsify`, or a transformers model (with `tokenizer`), which is left unchanged. `base` gives
     an adapter its dense model, in any of those forms or already loaded, in place of its card's.
-    `revision` is a branch, tag or commit of a model on the hub.
+    `revision` is a branch, tag or commit of a model on the hub. `context` is the longest prompt
+    that the model takes, which for a sparse one is otherwise the length that it was trained on.
     """
     options = {
         "tokenizer": tokenizer,
@@ -73,16 +75,19 @@ def load_model(
         is_namesake = KNOWN.get(dense.source, {}).get("sparse") == model
         name = f"Sparse {dense.name}" + ("" if is_namesake else f" ({folder.resolve().name})")
         loaded = replace(dense, name=name, _network=network, card=card)
+    if context is not None:
+        check_count("context", context)
+        loaded.check_window(context)
     say(f"Loaded {loaded.name} on {loaded.device}.")
-    return loaded
+    return replace(loaded, context=context or trained_length(loaded.card))
 
 
-def load_pair(dense: str, sparse: str, device: str, dtype: str = "float32") -> tuple[Model, Model]:
+def load_pair(dense: str, sparse: str, **options: Any) -> tuple[Model, Model]:
     """Two models with one tokenizer. An adapter of the first shares its embeddings."""
-    first, adapter = load_model(dense, device=device, dtype=dtype), adapter_folder(sparse)
+    first, adapter = load_model(dense, **options), adapter_folder(sparse)
     same = [(first.source, first.revision), (first.source, None)]
     shares = adapter and not first.is_sparse and base_of(adapter) in same
-    second = load_model(sparse, device=device, dtype=dtype, base=first if shares else None)
+    second = load_model(sparse, base=first if shares else None, **options)
     check_same_tokens(first, second)
     return first, replace(second, name=f"{first.name} (2)") if first.name == second.name else second
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, check_count, warn
+from ..errors import InputError, check_count
+from .adapters import trained_length
 from .block import unchanged
 from .families import FAMILIES
 from .network import Network
@@ -60,6 +61,7 @@ class Model:
     source: str | None = None  # the hub name or folder of the dense weights
     revision: str | None = None
     card: dict[str, Any] = field(default_factory=dict)  # how a sparse model was trained
+    context: int | None = None  # the longest prompt that it takes, if that is not its window
 
     def __repr__(self) -> str:
         layers, heads = self.shape
@@ -95,8 +97,8 @@ class Model:
         return config.num_hidden_layers, config.num_attention_heads
 
     @property
-    def context(self) -> int:
-        """The longest prompt. Past LongRoPE's switch, a batch would change its short prompts."""
+    def window(self) -> int:
+        """The architecture's limit. Past LongRoPE's switch, a batch would change short prompts."""
         config = self._hf.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
@@ -186,17 +188,24 @@ class Model:
         """The text of each token."""
         return [self.tokenizer.decode([int(token)]) for token in ids]
 
-    def check_length(self, length: int) -> None:
-        if length > self.context:
+    def check_window(self, length: int) -> None:
+        if length > self.window:
             raise InputError(
-                f"{length} tokens do not fit the context window of {self.name}, which is "
-                f"{self.context}. Use shorter text."
+                f"{length:,} tokens do not fit the context window of {self.name}, which is "
+                f"{self.window:,}. Use shorter text."
             )
-        trained = max((s["recipe"]["context"] for s in self.card.get("stages", [])), default=length)
-        if length > 2 * trained:
-            warn(
-                f"{self.name} was trained on {trained} tokens and is used on more than twice "
-                "that, where its loss and density may differ. Check them with measure(context=)."
+
+    def check_length(self, length: int) -> None:
+        """Refuse a prompt, with any tokens to be generated, that is longer than the model takes."""
+        self.check_window(length)
+        if self.context is not None and length > self.context:
+            trained = trained_length(self.card)
+            why = f"It was trained on up to {trained}, and may predict badly beyond. "
+            raise InputError(
+                f"{self.name} takes {self.context} tokens, and this needs {length}. "
+                f"{why if self.card else ''}To go further, load it with context={length} "
+                f"(--context {length}, -p context {length}). measure(context={length}) shows what "
+                "that costs."
             )
 
     def _checked(self, ids: Any) -> Tensor:
@@ -254,7 +263,8 @@ class Model:
         """A `TransformerBridge` with the same logits, gates included. It shares the weights."""
         from .bridge import boot  # importing TransformerLens takes seconds
 
-        bridge = boot(sharing_weights(self._hf), copy.deepcopy(self.tokenizer), self._network)
+        hf, tokenizer = sharing_weights(self._hf), copy.deepcopy(self.tokenizer)
+        bridge = boot(hf, tokenizer, self._network, self.check_length)
         if not self.is_sparse and not self.agrees_with(bridge):  # gates can tip on rounding
             raise InputError(
                 f"TransformerLens gives other logits than transformers for {self.name}, so it "
@@ -265,7 +275,7 @@ class Model:
     @torch.no_grad()
     def agrees_with(self, other: Callable[[Tensor], Tensor]) -> bool:
         """Whether `other` gives this model's logits, but for rounding."""
-        ids = torch.arange(min(8, self.context), device=self.device)[None] * 37 + 11
+        ids = torch.arange(min(8, self.window), device=self.device)[None] * 37 + 11
         both = self.logits(ids % self.vocab), other(ids % self.vocab)
         if not both[0].isfinite().all():
             raise InputError(f"{self.name} gives logits that are not finite. Check its weights.")

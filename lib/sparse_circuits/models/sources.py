@@ -50,7 +50,7 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple
     for name, known in KNOWN.items():
         if model in (name, known["short"]):
             return name, revision or known.get("revision")
-    if (path / "checkpoint.safetensors").is_file():
+    if (path / "run.json").is_file():
         raise InputError(f"Training in {path} has not finished. Repeat its command to resume it.")
     if not str(model).strip():
         raise InputError("The model's name is empty. Give a hub name, such as gpt2, or a folder.")

@@ -1,6 +1,5 @@
 """What every drawing shares."""
 
-import dataclasses
 import functools
 import textwrap
 from collections.abc import Callable
@@ -73,6 +72,6 @@ def captioned(ax: Axes, caption: str) -> Figure:
 
 
 def draw_numbers(result: Any, ax: Axes) -> None:
-    rows = [[name, f"{value:.4g}"] for name, value in dataclasses.asdict(result).items()]
+    rows = [[name, f"{x:.4g}"] for name, x in vars(result).items() if isinstance(x, float)]
     ax.table(rows, loc="center", cellLoc="left", edges="horizontal").scale(1, 1.5)
     ax.set_axis_off()

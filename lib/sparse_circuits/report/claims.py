@@ -1,7 +1,6 @@
 """What may be said of a result: its doubts, its price in loss, and the published value."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
@@ -44,8 +43,7 @@ def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]
     """What `sparse` saves and loses against `dense`, on the evaluation text, with a sentence."""
     if not (dense.is_fast and sparse.is_fast):
         return {"text": f"The density and loss of {sparse.name} were not measured."}
-    context = min(64, dense.context, sparse.context)
-    before, after = (measure(model, context=context, cache=cache) for model in (dense, sparse))
+    before, after = (measure(model, cache=cache) for model in (dense, sparse))
     gate = f"{sparse.card['gate']} gate, " if sparse.card else ""
     rehearsed = ", ".join(sparse.card.get("rehearsed", [])) or "nothing"
     text = (
@@ -53,7 +51,7 @@ def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]
         f"{before.loss:.2f} nats ({after.loss - before.loss:+.2f})"
         + (f"; rehearsed: {rehearsed}." if sparse.card else ".")
     )
-    return asdict(after) | {"dense_loss": before.loss, "text": text}
+    return after.summary() | {"dense_loss": before.loss, "text": text}
 
 
 def explained_caption(results: Sequence[Comparison[EffectCurve]], notes: Sequence[str]) -> str:

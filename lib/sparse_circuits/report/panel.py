@@ -106,7 +106,8 @@ class Panel:
             warnings.simplefilter("always", ResultWarning)
             try:
                 names = (self.filled(field).strip() for field in (self.dense, self.sparse))
-                self.models = load_once(*names, self.parameters["device"])
+                device, context = self.parameters["device"], self.parameters.get("context")
+                self.models = load_once(*names, device=device, context=context or None)
                 self.analyse()
                 self.problem = None
                 self.progress.clear_output()

@@ -28,6 +28,7 @@ DEFAULTS = {
     "cache": None,
     "device": "auto",
     "dtype": "float32",
+    "context": 0,
     "force": False,
     "seed": 0,
 }
@@ -72,6 +73,7 @@ class Study:
     def load(self, model: str, sparse: str | None = None) -> Any:
         """A model, or a pair that shares a tokenizer, on the notebook's device and dtype."""
         options = {"device": self["device"], "dtype": self["dtype"]}
+        options["context"] = self["context"] or None
         models = load_pair(model, sparse, **options) if sparse else [load_model(model, **options)]
         for name, loaded in zip(filter(None, (model, sparse)), models, strict=True):
             self._loaded[name] = publishing.provenance(loaded), self._is_parameter(name)

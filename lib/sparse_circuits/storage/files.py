@@ -17,6 +17,7 @@ from ..errors import InputError, warn
 
 PathLike = str | os.PathLike[str]
 
+SCRATCH = ".partial-sparse-circuits-"  # starts the name of a folder of half-written files
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 32
 ENCODINGS = {"utf_8": "UTF-8", "cp1252": "Windows-1252 (cp1252)"}
@@ -51,7 +52,7 @@ def staged(folder: PathLike) -> Iterator[Path]:
     """Yield a scratch folder, whose files move into `folder` only if the block finishes."""
     target = writable_folder(folder)
     try:
-        with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as scratch:
+        with tempfile.TemporaryDirectory(dir=target, prefix=SCRATCH) as scratch:
             yield Path(scratch).resolve()
             for path in Path(scratch).iterdir():
                 path.replace(target / path.name)

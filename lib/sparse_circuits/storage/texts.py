@@ -15,6 +15,7 @@ from ..progress import say
 from .files import DATA, PathLike, open_text, parse_json
 
 EVALUATION = DATA / "evaluation.jsonl"
+LONG_EVALUATION = DATA / "evaluation_long.jsonl"
 
 
 def tidy(text: str) -> str:

@@ -64,8 +64,8 @@ class RowReader:
         texts = [tidy(row["clean"]), tidy(row["corrupt"])]
         if has_stray_space(texts):  # a leading space is kept only where it looks meant
             texts = [text.lstrip(" ") for text in texts]
-        if any(len(model.encode(text, most=model.context + 1)) > model.context for text in texts):
-            raise BadRow(f"a prompt is beyond the context window of {model.context} tokens")
+        if any(len(model.encode(text, most=model.window + 1)) > model.window for text in texts):
+            raise BadRow(f"a prompt is beyond the context window of {model.window} tokens")
         bare = [text.rstrip(" ") for text in texts]
         if bare != texts and self._drops_trailing_space(texts[0], row):
             texts = bare

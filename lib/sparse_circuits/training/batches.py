@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from .. import ranks
-from ..errors import InputError, check_choice
+from ..errors import InputError
 from ..models.attention import Layout
 from ..models.model import Model
 from ..models.sampling import FREE, sample
@@ -42,12 +43,20 @@ def rng_for(*parts: object) -> torch.Generator:
 
 
 class Batch(NamedTuple):
-    ids: Tensor  # [row, pos]; running text first, then packed rehearsal sentences
+    ids: Tensor  # [row, pos], padded; long text, short text, then packed rehearsal sentences
     positions: Tensor  # [row, pos]
     weights: Tensor  # [row, pos], of each position's loss
     teacher: Tensor  # [row, pos, width]
     columns: Tensor  # the part of the vocabulary that the loss covers
     offsets: Tensor  # added to those logits: the log of how many tokens each stands for
+
+
+class Kind(NamedTuple):
+    """The long or the short rows of running text."""
+
+    prefix: str  # of their names in the pool, and of their seeds
+    rows: range  # their places in a batch
+    length: int
 
 
 def rehearsal_skills() -> list[str]:
@@ -59,11 +68,12 @@ class Batches:
         self.model, self.recipe, self.file = model, recipe, folder / POOL
         self.network, self.stage = working_copy(model), stage
         self.seed = (recipe.seed, stage)  # a later stage never repeats an earlier one's samples
-        for skill in recipe.rehearse:
-            check_choice("skill to rehearse", skill, rehearsal_skills())
         self.skills = {s: read_json(DATA / "rehearsal" / f"{s}.json") for s in recipe.rehearse}
+        long = Kind("long_", range(recipe.long_rows), recipe.context)
+        short = Kind("", range(recipe.long_rows, recipe.text_rows), recipe.short)
+        self.kinds = [kind for kind in (long, short) if kind.rows]
         self.rows = None if text is None else text_rows(model, text, recipe)
-        self.text_pools, self.text = 0, torch.empty(0)
+        self.text_pools, self.text, self._longest = 0, torch.empty(0), 0
         self.text_digest = None
         if self.rows is not None:
             self.text_digest = hashlib.sha256(self._read(0).numpy().data).hexdigest()[:16]
@@ -77,34 +87,51 @@ class Batches:
         return min(recipe.pool, -(-recipe.steps // recipe.passes) - index * recipe.pool)
 
     def _read(self, index: int) -> Tensor:
+        """The user's text for one pool: [step, row, pos], padded with FREE."""
         assert self.rows is not None
         while self.text_pools <= index:
             count = self._pool_steps(self.text_pools) * self.recipe.text_rows
-            self.text = torch.tensor(list(itertools.islice(self.rows, count)))
+            rows = [torch.tensor(row) for row in itertools.islice(self.rows, count)]
+            self.text = pad_sequence(rows, batch_first=True, padding_value=FREE)
             self.text_pools += 1
-        return self.text
+            self._longest = max(self._longest, int((self.text != FREE).sum(1).max()))
+        return self.text.unflatten(0, (-1, self.recipe.text_rows))
+
+    def longest(self) -> int:
+        """Tokens in the longest row of the whole run. The user's passages may all be short."""
+        recipe = self.recipe
+        if self.rows is None:
+            return recipe.context
+        self._read((recipe.steps - 1) // (recipe.pool * recipe.passes))
+        return self._longest
 
     @torch.no_grad()
-    def _gather(self, index: int) -> dict[str, Tensor]:
+    def _gather(self, index: int, kind: Kind) -> dict[str, Tensor]:
         model, recipe, network = self.model, self.recipe, self.network
-        count = self._pool_steps(index) * recipe.text_rows
         if self.rows is None:
-            given = opening_rows(model, recipe, count, seed_for(self.seed, "openings", index))
+            count = self._pool_steps(index) * len(kind.rows)
+            seed = seed_for(self.seed, kind.prefix + "openings", index)
+            given = opening_rows(model, recipe.openings, count, kind.length, seed)
         else:
-            given = self._read(index).clamp(min=0)  # the teacher may read anything as padding
-        known = 1 if self.rows is None else recipe.context
-        parts = list(enumerate(given.split(max(1, TOKENS_AT_ONCE // recipe.context))))
+            text = self._read(index)[:, kind.rows, : kind.length].flatten(0, 1)
+            given = text.clamp(min=0)  # the teacher may read anything as padding
+        known = 1 if self.rows is None else kind.length
+        parts = list(enumerate(given.split(max(1, TOKENS_AT_ONCE // kind.length))))
 
         def work(mine: Sequence[tuple[int, Tensor]]) -> list[tuple[Tensor, Tensor]]:
             done = []
             for number, start in bar(mine, "Gathering text", leave=False):
-                rng, start = rng_for(self.seed, "text", index, number), start.to(model.device)
-                ids, states = sample(network, start, recipe.context, recipe.temperature, rng, known)
+                rng = rng_for(self.seed, kind.prefix + "text", index, number)
+                start = start.to(model.device)
+                ids, states = sample(network, start, kind.length, recipe.temperature, rng, known)
                 done.append((ids.cpu(), states.half().cpu()))
             return done
 
         ids, states = zip(*ranks.shared_map(work, parts), strict=True)
-        return {"ids": self.text if self.rows else torch.cat(ids), "states": torch.cat(states)}
+        return {
+            kind.prefix + "ids": text if self.rows else torch.cat(ids),
+            kind.prefix + "states": torch.cat(states),
+        }
 
     def _load(self, index: int) -> None:
         header: dict[str, Any] = {}
@@ -112,17 +139,33 @@ class Batches:
             self.pool, header = read_tensors(self.file)
         ranks.barrier()
         if header.get("index") != index:
-            self.pool = self._gather(index)
+            self.pool = {}
+            for kind in self.kinds:
+                self.pool |= self._gather(index, kind)
             if ranks.is_first():
                 write_tensors(self.file, self.pool, index=index)
         vocab = len(self.model.network.unembedding)
-        counts = self.pool["ids"].clamp(min=0).flatten().bincount(minlength=vocab)
+        ids = torch.cat([self.pool[kind.prefix + "ids"].flatten() for kind in self.kinds])
+        counts = ids.clamp(min=0).bincount(minlength=vocab)
         self.index, self.common = index, counts.argsort(descending=True, stable=True)[:COMMON]
+
+    def _text(self, kind: Kind, index: int, lap: int, turn: int) -> tuple[Tensor, ...]:
+        """One step's rows from the pool: their ids, positions, weights and teacher's states."""
+        ids, states = self.pool[kind.prefix + "ids"], self.pool[kind.prefix + "states"]
+        order = torch.randperm(len(ids), generator=rng_for(self.seed, index, lap))
+        chosen = order.view(-1, len(kind.rows))[turn]
+        is_text = ids[chosen] != FREE
+        return (
+            torch.where(is_text, ids[chosen], self.model.bos),
+            torch.arange(kind.length) * is_text,
+            is_text.float(),
+            states[chosen].to(self.model.device, self.network.tokens.weight.dtype),
+        )
 
     def _rehearsal(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
         """Rows of whole sentences, end to end: their ids, positions and weights."""
         model, recipe = self.model, self.recipe
-        shape = (recipe.rehearsal_rows, recipe.context)
+        shape = (recipe.rehearsal_rows, recipe.short)
         ids, positions = torch.full(shape, model.bos), torch.zeros(shape, dtype=torch.long)
         weights = torch.zeros(shape)
         streams = [
@@ -132,16 +175,18 @@ class Batches:
         turn = step
         for row in range(recipe.rehearsal_rows):
             used = 0
-            for _ in range(recipe.context // 8 + len(streams)):  # tries to fill what is left
+            for _ in range(recipe.short // 8 + len(streams)):  # tries to fill what is left
                 turn += 1
                 tokens = model.encode(next(streams[turn % len(streams)])["clean"])
-                if (end := used + len(tokens)) <= recipe.context:
+                if (end := used + len(tokens)) <= recipe.short:
                     ids[row, used:end] = torch.tensor(tokens)
                     positions[row, used:end] = torch.arange(len(tokens))
                     weights[row, used:end] = 1.0
                     weights[row, end - 1], used = recipe.rehearsal_weight, end
             if not used:
-                raise InputError("No rehearsal sentence fits the context. Raise context.")
+                raise InputError(
+                    "No rehearsal sentence fits a row. Raise context or short_context."
+                )
         return ids, positions, weights
 
     @torch.no_grad()
@@ -151,29 +196,26 @@ class Batches:
         if index != self.index:
             self._load(index)
         lap, turn = divmod(within, self._pool_steps(index))
-        order = torch.randperm(len(self.pool["ids"]), generator=rng_for(self.seed, index, lap))
-        chosen = order.view(-1, recipe.text_rows)[turn]
-        is_text = self.pool["ids"][chosen] != FREE
-        ids = torch.where(is_text, self.pool["ids"][chosen], self.model.bos)
-        teacher = self.pool["states"][chosen].to(device, network.tokens.weight.dtype)
-        positions, weights = torch.arange(recipe.context) * is_text, is_text.float()
+        parts = [self._text(kind, index, lap, turn) for kind in self.kinds]
 
         covered = torch.zeros(len(network.unembedding), dtype=torch.bool)
         covered[self.common] = True
         if recipe.rehearse:
-            extra = self._rehearsal(step)
-            states = network.hidden(extra[0].to(device), Layout.packed(extra[1].to(device)))
-            ends = network.unembed(states[(extra[2] > 0) & (extra[1].roll(-1, 1) == 0)])
+            ids, positions, weights = self._rehearsal(step)
+            states = network.hidden(ids.to(device), Layout.packed(positions.to(device)))
+            ends = network.unembed(states[(weights > 0) & (positions.roll(-1, 1) == 0)])
             covered[ends.topk(min(LIKELY, len(covered))).indices.cpu()] = True
-            ids, positions, weights = map(
-                torch.cat, zip((ids, positions, weights), extra, strict=True)
-            )
-            teacher = torch.cat([teacher, states])
-        covered[ids] = True
+            parts.append((ids, positions, weights, states))
+        ids, positions, weights, teacher = (
+            pad_sequence([row for part in field for row in part], batch_first=True)
+            for field in zip(*parts, strict=True)
+        )
+        for part in parts:
+            covered[part[0]] = True
 
         rest = (~covered).nonzero()[:, 0]
         tail = rest[torch.randperm(len(rest), generator=rng_for(self.seed, "tail", step))[:TAIL]]
         stands_for = covered.float().index_fill_(0, tail, len(rest) / max(1, len(tail)))
         columns = stands_for.nonzero()[:, 0]
-        parts = (ids, positions, weights, teacher, columns, stands_for[columns].log())
-        return Batch(*(part.to(device) for part in parts))
+        fields = (ids, positions, weights, teacher, columns, stands_for[columns].log())
+        return Batch(*(field.to(device) for field in fields))

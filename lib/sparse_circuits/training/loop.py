@@ -66,8 +66,10 @@ def train(
     # Recent steps set the time left: a step that gathers a pool of text takes minutes.
     progress = bar(steps, "Training", initial=first, total=recipe.steps, smoothing=0.1)
     for step in progress:
-        started, multiplier = time.perf_counter(), state.controller.multiplier
-        reading = objective.backward(batches[step], multiplier, step, options.accumulate)
+        started = time.perf_counter()
+        multiplier, late_weight = state.controller.multiplier, state.controller.late_weight
+        batch = batches[step]
+        reading = objective.backward(batch, multiplier, step, options.accumulate, late_weight)
         norm = nn.utils.clip_grad_norm_(state.adapter.parameters(), 1.0)
         if not math.isfinite(sum(reading) + norm.item()):
             raise InputError(
@@ -86,6 +88,7 @@ def train(
                 **reading._asdict(),
                 "target": state.controller.target(recipe, step),
                 "multiplier": multiplier,
+                "late_weight": late_weight,
                 "seconds": time.perf_counter() - started,
             }
         )

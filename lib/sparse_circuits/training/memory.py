@@ -5,6 +5,7 @@ the backward pass is added up. So the estimate follows the model's family and th
 """
 
 import math
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -25,17 +26,20 @@ from .recipe import Recipe
 LOGIT_COPIES = 6  # of the student's and the teacher's, with the loss's terms and their gradient
 
 
-def _kept_for_backward(network: Network, frozen: list[Tensor], recipe: Recipe, rows: int) -> int:
+def _kept_for_backward(
+    network: Network, frozen: list[Tensor], recipe: Recipe, lengths: list[int]
+) -> int:
     storages: dict[Any, int] = {}
 
     def keep(tensor: Tensor) -> Tensor:
         storages[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    ids = torch.zeros(rows, recipe.context, dtype=torch.long, device="meta")
-    gates = TrainingGates(replace(recipe, gate="budget"), ids[:, 0], ids > 0, step=0)
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-        network.hidden(ids, gate_logits=gates.read, open=gates.straight_through)
+    for length, rows in Counter(lengths).items():
+        ids = torch.zeros(rows, length, dtype=torch.long, device="meta")
+        gates = TrainingGates(replace(recipe, gate="budget"), ids[:, 0], step=0)
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            network.hidden(ids, gate_logits=gates.read, open=gates.straight_through)
     for weight in frozen:
         storages.pop(weight.untyped_storage(), None)
     return sum(storages.values())
@@ -43,12 +47,15 @@ def _kept_for_backward(network: Network, frozen: list[Tensor], recipe: Recipe, r
 
 def _gathering(dense: Network, recipe: Recipe) -> int:
     """Sampling's keys and values in float32, its logits, and the states that it returns."""
-    rows = min(max(1, TOKENS_AT_ONCE // recipe.context), recipe.pool * recipe.text_rows)
-    rows = min(rows, math.ceil(recipe.steps / recipe.passes) * recipe.text_rows)
+    steps = min(recipe.pool, math.ceil(recipe.steps / recipe.passes))
     projections = Tape()
     dense.hidden(torch.zeros(1, 1, dtype=torch.long, device="meta"), projections=projections)
     each_token = sum(p.k.numel() + p.v.numel() for p in projections.values()) + 2 * dense.width
-    return 4 * rows * (recipe.context * each_token + 2 * len(dense.unembedding))
+    peak = 0
+    for length, in_batch in Counter(recipe.lengths[: recipe.text_rows]).items():
+        rows = min(max(1, TOKENS_AT_ONCE // length), steps * in_batch)
+        peak = max(peak, 4 * rows * (length * each_token + 2 * len(dense.unembedding)))
+    return peak
 
 
 def training_bytes(model: str, recipe: Recipe, options: Options, dtype: torch.dtype) -> int:
@@ -61,11 +68,13 @@ def training_bytes(model: str, recipe: Recipe, options: Options, dtype: torch.dt
     weights, trained = list(hf.parameters()), list(adapter.parameters())
     held = sum(p.nbytes for p in weights) + 4 * sum(p.nbytes for p in trained)  # with Adam's state
 
-    rows, layers = math.ceil(recipe.batch / options.accumulate), len(dense.blocks)
-    states = 4 * recipe.context * dense.width  # of one row
-    kept = _kept_for_backward(adapter.attached(dense), weights + trained, recipe, rows)
+    parts = min(options.accumulate, recipe.batch)
+    lengths, layers = recipe.lengths[::parts], len(dense.blocks)  # of the largest part's rows
+    state = 4 * dense.width  # of one token
+    kept = _kept_for_backward(adapter.attached(dense), weights + trained, recipe, lengths)
     if options.recompute:
-        kept = kept // layers + layers * rows * states
-    columns = min(len(dense.unembedding), COMMON + TAIL + recipe.batch * recipe.context // 4)
-    logits = 4 * columns * (LOGIT_COPIES * rows * recipe.context + 2 * dense.width)
-    return held + max(kept + logits + recipe.batch * states, _gathering(dense, recipe))
+        kept = kept // layers + layers * sum(lengths) * state
+    columns = min(len(dense.unembedding), COMMON + TAIL + sum(recipe.lengths) // 4)
+    logits = 4 * columns * (LOGIT_COPIES * sum(lengths) + 2 * dense.width)
+    teacher = recipe.batch * recipe.context * state
+    return held + max(kept + logits + teacher, _gathering(dense, recipe))

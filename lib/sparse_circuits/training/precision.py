@@ -35,7 +35,7 @@ def working_copy(model: Model) -> Network:
     centred = unembedding if exact.cap else unembedding - unembedding.mean(0)
     network = replace(exact, unembedding=centred.bfloat16()).with_maps(lambda _, __, m: _rounded(m))
 
-    ids = torch.tensor([model.encode(next(read_texts(None)))[: min(64, model.context)]])
+    ids = torch.tensor([model.encode(next(read_texts(None)))[: min(64, model.window)]])
     theirs, ours = (n.unembed(n.hidden(ids.to(n.device))).log_softmax(-1) for n in (exact, network))
     if (theirs.exp() * (theirs - ours)).sum(-1).mean() < HARMLESS:
         return network

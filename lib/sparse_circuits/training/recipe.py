@@ -10,9 +10,11 @@ from pydantic.dataclasses import dataclass
 from ..errors import InputError, check_choice
 
 Count = Annotated[int, Field(ge=1, strict=True)]
+Length = Annotated[int, Field(ge=2, strict=True)]
 Positive = Annotated[float, Field(gt=0, strict=True)]
 Share = Annotated[float, Field(ge=0, le=1, strict=True)]
 
+MOST_RANK, MOST_ROWS, MOST_STEPS = 4096, 65_536, 10_000_000
 GATE_DEFAULTS: dict[str, dict[str, Any]] = {
     "budget": {"gate_bias": 3.0, "density": 0.003},
     "paper": {"gate_bias": 10.0, "loss_gap": 0.1},
@@ -23,17 +25,22 @@ GATE_DEFAULTS: dict[str, dict[str, Any]] = {
 class Recipe:
     gate: Literal["budget", "paper"] = "budget"
     gate_bias: Positive = 3.0  # b: where the budget gate starts, and the paper's gate stays
-    rank: Count | None = 32  # of the LoRA; None fine-tunes the blocks' linear maps in full
+    rank: Annotated[Count, Field(le=MOST_RANK)] | None = (
+        32  # of the LoRA; None fine-tunes the blocks' linear maps in full
+    )
 
     density: Annotated[float, Field(gt=0, lt=1, strict=True)] | None = None  # aim for this, or
     loss_gap: Annotated[float, Field(ge=0, strict=True)] | None = None  # nats above dense
-    steps: Count = 2000
+    steps: Annotated[Count, Field(le=MOST_STEPS)] = 2000
     ramp: Share = 0.6  # of the steps, over which the density falls geometrically to its target
     decay: Share = 0.4  # of the steps, at the end, over which the learning rates fall to 0
 
-    context: Annotated[int, Field(ge=2, strict=True)] = 64
-    batch: Count = 10  # rows of `context` tokens in a step, over all processes
-    pool: Count = 256  # steps whose text is gathered at a time
+    context: Length = 256  # tokens in a long row
+    short_context: Length = 64  # tokens in every other row, and over which `density` is counted
+    long_share: Share = 0.2  # of each batch's rows
+    late_budget: Positive = 1.5  # a later token's open attention edges, over an early one's
+    batch: Annotated[Count, Field(le=MOST_ROWS)] = 10  # rows in a step, over all processes
+    pool: Annotated[Count, Field(le=MOST_STEPS)] = 256  # steps whose text is gathered at a time
     passes: Count = 2  # over each pool
     temperature: Positive = 0.9  # of text sampled from the dense model
     openings: Share = 0.0  # of sampled rows, which start from data/openings.json
@@ -57,16 +64,38 @@ class Recipe:
         return self.batch - self.rehearsal_rows
 
     @property
+    def short(self) -> int:
+        """Tokens in a short row. The first this many of any row are its early tokens."""
+        return min(self.short_context, self.context)
+
+    @property
+    def long_rows(self) -> int:
+        if self.context == self.short:
+            return 0
+        return min(self.text_rows, max(1, round(self.batch * self.long_share)))
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of a batch's rows, in their order: long text, short text, and rehearsal."""
+        return [self.context] * self.long_rows + [self.short] * (self.batch - self.long_rows)
+
+    @property
     def tokens(self) -> int:
-        return self.steps * self.batch * self.context
+        return self.steps * sum(self.lengths)
+
+
+def from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 of runs and recipes has rows of one length, which is 64 unless it is given."""
+    context = settings.get("context", 64)
+    return {"context": context, "short_context": context} | settings
 
 
 def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def make_recipe(settings: dict[str, Any]) -> Recipe:
-    """Check `settings`, and fill in the defaults of their gate."""
+def make_recipe(settings: dict[str, Any], window: int = Recipe.context) -> Recipe:
+    """Check `settings`, and fill in the defaults of their gate and of a model with that window."""
     for name in settings:
         check_choice("training setting", name, [field.name for field in fields(Recipe)])
     gate = settings.get("gate", "budget")
@@ -74,7 +103,7 @@ def make_recipe(settings: dict[str, Any]) -> Recipe:
     targets = [name for name in ("density", "loss_gap") if settings.get(name) is not None]
     if len(targets) == 2:
         raise InputError("Training aims for a density or for a loss_gap. Give only one of them.")
-    defaults = dict(GATE_DEFAULTS[gate])
+    defaults = GATE_DEFAULTS[gate] | {"context": min(Recipe.context, window)}
     if targets:
         defaults |= {"density": None, "loss_gap": None}
     if gate == "paper" or targets == ["loss_gap"]:
@@ -82,7 +111,7 @@ def make_recipe(settings: dict[str, Any]) -> Recipe:
         defaults |= {"passes": 1, "temperature": 1.0}
     if "rank" in settings and settings["rank"] is None:
         defaults["rate"] = 1e-4  # a full matrix moves much further per step than a LoRA
-    given = {k: _plain(v) for k, v in settings.items() if v is not None or k not in defaults}
+    given = {name: _plain(value) for name, value in settings.items()}
     if isinstance(given.get("rehearse"), str):
         given["rehearse"] = [given["rehearse"]]
     try:
@@ -92,6 +121,22 @@ def make_recipe(settings: dict[str, Any]) -> Recipe:
         raise InputError(
             f"The training setting {first['loc'][0]}={first['input']!r} is refused. {first['msg']}."
         ) from None
+    if recipe.density is None and recipe.loss_gap is None:
+        raise InputError("The density or loss_gap is null. Give one a number, or leave both out.")
     if recipe.text_rows < 1:
         raise InputError("Rehearsal would fill the batch. Raise batch, or lower rehearsal_share.")
+    return recipe
+
+
+def recipe_after(earlier: dict[str, Any], settings: dict[str, Any], window: int) -> Recipe:
+    """The recipe of a stage that continues from the card or recipe `earlier`, if that has any."""
+    inherited = {name: earlier[name] for name in ("gate", "gate_bias", "rank") if earlier}
+    recipe = make_recipe(inherited | settings, window)
+    for name, before in inherited.items():
+        now = getattr(recipe, name)
+        if now != before and not (name == "rank" and now and before and now > before):
+            raise InputError(
+                f"The stage before has {name}={before!r}. A later stage can raise the rank, but "
+                "cannot lower it or change the gate."
+            )
     return recipe

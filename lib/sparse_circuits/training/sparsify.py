@@ -7,29 +7,31 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 
 from .. import ranks
 from ..analysis.entry import FORMULAS
 from ..analysis.quality import measure
 from ..analysis.scoring import score_task
-from ..errors import InputError
+from ..errors import InputError, check_choice
 from ..models import adapters
-from ..models.hardware import device_name, matmul_flops
+from ..models.hardware import check_room, device_name, matmul_flops
 from ..models.loading import load_model
 from ..models.model import Model
 from ..progress import duration, say
 from ..storage.files import PathLike, staged, writable_folder, write_json
 from ..storage.texts import read_texts
 from ..tasks.loading import load_task
-from .batches import POOL, Batches
-from .checkpoints import CHECKPOINT, LOG, State, claim, starting_adapter
+from .batches import POOL, Batches, rehearsal_skills
+from .checkpoints import CHECKPOINT, State, earlier_log
+from .controller import Controller
+from .folder import Origin, claim, find_origin, read_run, resumed_settings
 from .loop import Options, make_optimiser, train
-from .objective import FIRST_MULTIPLIER, Controller
-from .recipe import Recipe, make_recipe
+from .recipe import Recipe, make_recipe, recipe_after
 
 VALIDATION_SEED = 1000
+MOST_MEASURED = 2048  # tokens in a row of a card's table, which the shipped text can always fill
+POOL_BYTES = 6  # for each number of a pool's states: in parts, joined, and as written
 Text = Iterable[str] | PathLike | None
 
 
@@ -47,10 +49,11 @@ def sparsify(
     `settings` are the fields of `Recipe` and of `Options`, and these: `init` is an adapter to
     continue from, `text` replaces text sampled from the model, and `validation` replaces the text
     that the model is measured on. The same call resumes a stopped run, and returns at once from
-    a finished one.
+    a finished one. A setting that such a call leaves out keeps its stored value.
     """
     dense = model if isinstance(model, Model) else load_model(model, device=device, dtype=dtype)
-    folder = train_stage(dense, out, density=density, **settings)
+    settings |= {} if density is None else {"density": density}
+    folder = train_stage(dense, out, **settings)
     if dense is model:
         return load_model(folder, base=dense)
     del dense  # so that the weights are never held twice
@@ -69,63 +72,63 @@ def train_stage(
 ) -> Path:
     """`sparsify`, without loading the result."""
     options = Options(**{k: settings.pop(k) for k in vars(Options()) if k in settings})
-    start = None if init is None else starting_adapter(init, out, settings.get("rank"))
-    earlier = adapters.read_card(start) if start else {}
-    recipe = _recipe_after(earlier, settings)
     if dense.is_sparse:
         raise InputError(f"{dense.name} is already sparse. Give its dense model, and it as init.")
-    dense.check_length(recipe.context)
-    folder, texts = writable_folder(out), list(read_texts(validation))
+    folder = Path(out).expanduser()
+    run = read_run(folder)
+    origin, start = find_origin(folder, run, init)
+    card = adapters.read_card(start) if start else {}
+    recipe = recipe_after(card, resumed_settings(run, settings), dense.window)
+    check_recipe(dense, recipe)
+    folder, network = writable_folder(folder), dense.network
+    texts = None if validation is None else list(read_texts(validation))
 
-    network, stages = dense.network, earlier.get("stages", [])
     adapter = adapters.Adapter(network, recipe.gate, recipe.gate_bias, recipe.rank, recipe.seed)
     if start:
         adapter.continue_from(adapters.load_adapter(start, network))
-    batches = Batches(dense, recipe, text, folder, stage=len(stages))
+    batches = Batches(dense, recipe, text, folder, stage=origin.stage - 1)
     identity = {
         "base": adapters.base_fingerprint(network),
         "dtype": str(network.unembedding.dtype).removeprefix("torch."),
-        "init": earlier.get("sha256"),
         "text": batches.text_digest,
         **asdict(recipe),
     }
 
     def validate() -> dict[str, float]:
-        found = _quality(_view(dense, adapter), texts)
-        return {f"validation_{name}": found[name] for name in ("loss", "density")}
+        found = measure(_view(dense, adapter), texts)
+        return {"validation_loss": found.loss, "validation_density": found.density}
 
-    with claim(folder, json.loads(json.dumps(identity))):
+    with claim(folder, run, json.loads(json.dumps(identity)), origin):
         if not (folder / adapters.CARD).exists():
-            fresh = math.log(FIRST_MULTIPLIER[recipe.gate])
-            controller = Controller(stages[-1]["log_multiplier"] if stages else fresh)
-            log = pd.read_csv(start / LOG) if start and (start / LOG).exists() else None
-            state = State(adapter, make_optimiser(adapter, recipe), controller, log)
-            if (folder / CHECKPOINT).exists():
+            optimiser, log = (
+                make_optimiser(adapter, recipe),
+                earlier_log(start or folder, origin.stage),
+            )
+            state = State(adapter, optimiser, Controller.after(origin.earlier, recipe), log)
+            if start is None and (folder / CHECKPOINT).exists():
                 state.restore(folder)
+            elif start and ranks.is_first():
+                state.save(folder)  # from here on, the run does not need that adapter
             _announce(dense, batches, len(state.log))
             train(state, batches, folder, options, validate)
             if ranks.is_first():
-                _save(dense, state, batches, folder, stages)
+                _save(dense, state, batches, folder, origin)
             ranks.barrier()
         if "quality" not in adapters.read_card(folder):
-            _complete_card(dense, folder, texts, is_users=validation is not None)
+            _complete_card(dense, folder, texts)
     return folder
 
 
-def _recipe_after(earlier: dict[str, Any], settings: dict[str, Any]) -> Recipe:
-    """The recipe of a stage that continues from the card `earlier`, which may be empty."""
-    inherited = {name: earlier[name] for name in ("gate", "gate_bias", "rank") if earlier}
-    recipe = make_recipe(inherited | settings)
-    for name, before in inherited.items():
-        now = getattr(recipe, name)
-        if now != before and not (name == "rank" and now and before and now > before):
-            raise InputError(
-                f"init has {name}={before!r}. A later stage can raise the rank, but cannot lower "
-                "it or change the gate."
-            )
+def check_recipe(dense: Model, recipe: Recipe) -> None:
+    """Refuse what this model or machine cannot train."""
+    dense.check_window(recipe.context)
+    for skill in recipe.rehearse:
+        check_choice("skill to rehearse", skill, rehearsal_skills())
     if recipe.batch < ranks.world()[1]:
         raise InputError("There are more processes than rows in a batch. Raise batch.")
-    return recipe
+    tokens = min(recipe.pool, math.ceil(recipe.steps / recipe.passes)) * sum(recipe.lengths)
+    needed = POOL_BYTES * tokens * dense.network.width
+    check_room("A pool of text", needed, torch.device("cpu"), "Lower pool or batch.")
 
 
 def training_flops(blocks: float, unembedding: float, recipe: Recipe, sampled: bool) -> float:
@@ -148,7 +151,7 @@ def _announce(dense: Model, batches: Batches, done: int) -> None:
     aim = f"{recipe.density:.2%} density" if recipe.density else f"a loss gap of {recipe.loss_gap}"
     say(
         f"Training {dense.name} with the {recipe.gate} gate towards {aim}: {recipe.steps:,} steps, "
-        f"{recipe.tokens:,} tokens, {flops:.1e} FLOP. Estimated time: {duration(seconds)}."
+        f"{recipe.tokens:,} tokens in rows of up to {recipe.context}, {flops:.1e} FLOP. Estimated time: {duration(seconds)}."
     )
     if recipe.rehearse:
         say(f"Rehearsing {', '.join(recipe.rehearse)}, which favours those tasks.")
@@ -159,19 +162,27 @@ def _announce(dense: Model, batches: Batches, done: int) -> None:
 def _view(dense: Model, adapter: adapters.Adapter) -> Model:
     """The sparse model, for measuring. It holds no second copy of the weights."""
     network = adapter.attached(dense.network, trainable=False)
-    return replace(dense, name=f"Sparse {dense.name}", _network=network)
+    return replace(dense, name=f"Sparse {dense.name}", _network=network, context=None)
 
 
-def _quality(model: Model, texts: list[str]) -> dict[str, Any]:
-    return asdict(measure(model, texts, context=min(64, model.context)))
+def by_position(dense: Model, sparse: Model, texts: list[str] | None) -> list[dict[str, Any]]:
+    """A card's table of both losses, over the trained length and at least 256 tokens."""
+    trained = min(MOST_MEASURED, adapters.trained_length(sparse.card) or 0)
+    context = min(dense.window, max(Recipe.context, trained))
+    if texts:
+        context = max(len(dense.encode(text, most=context)) for text in texts)
+    ours, theirs = (measure(model, texts, context=context).spans() for model in (sparse, dense))
+    return ours.assign(dense_loss=theirs["loss"]).to_dict("records")
 
 
-def _complete_card(dense: Model, folder: Path, texts: list[str], is_users: bool) -> None:
+def _complete_card(dense: Model, folder: Path, texts: list[str] | None) -> None:
     """Measure the saved adapter: on text, and on rehearsed tasks' prompts that no figure uses."""
     card = adapters.read_card(folder)
-    sparse = _view(dense, adapters.load_adapter(folder, dense.network))
-    quality = _quality(sparse, texts) | {"dense_loss": _quality(dense, texts)["loss"]}
-    quality["text"] = "the user's" if is_users else "the shipped evaluation text"
+    sparse = replace(_view(dense, adapters.load_adapter(folder, dense.network)), card=card)
+    quality: dict[str, Any] = measure(sparse, texts).summary()
+    quality["dense_loss"] = measure(dense, texts).loss
+    quality["text"] = "the shipped evaluation text" if texts is None else "the user's"
+    quality["by_position"] = by_position(dense, sparse, texts)
     quality["accuracy"] = {
         name: score_task(sparse, load_task(name, sparse, n=64, seed=VALIDATION_SEED)).accuracy
         for name in card["rehearsed"]
@@ -184,9 +195,7 @@ def _complete_card(dense: Model, folder: Path, texts: list[str], is_users: bool)
             (folder / name).unlink(missing_ok=True)
 
 
-def _save(
-    dense: Model, state: State, batches: Batches, folder: Path, stages: list[dict[str, Any]]
-) -> None:
+def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Origin) -> None:
     recipe = batches.recipe
     if dense.source is None:  # a model that came from memory has no other home
         with staged(folder / "base") as scratch:
@@ -194,14 +203,18 @@ def _save(
             dense.tokenizer.save_pretrained(scratch)
     hardware, processes = device_name(dense.device), ranks.world()[1]
     stage = {
+        "number": origin.stage,
+        "init": origin.init,
         "recipe": asdict(recipe),
+        "longest": batches.longest(),
         "text": batches.text_digest or "sampled from the dense model",
         "tokens": recipe.tokens,
         "seconds": round(sum(row["seconds"] for row in state.log)),
         "hardware": f"{hardware}, in each of {processes} processes" if processes > 1 else hardware,
         "log_multiplier": state.controller.integral,
+        "log_late_weight": state.controller.late_integral,
     }
-    stages = [*stages, stage]
+    stages = [*origin.earlier, stage]
     card = {
         "base": {
             "source": dense.source or "base",

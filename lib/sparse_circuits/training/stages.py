@@ -1,5 +1,6 @@
 """Recipes of several stages, each continuing from the adapter before it."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,12 @@ from ..errors import InputError, check_choice
 from ..models.adapters import CARD, read_card
 from ..models.model import Model
 from ..storage.files import DATA, PathLike, check_version, read_json, write_json
+from .folder import find_origin, read_run, resumed_settings
 from .loop import Options
-from .recipe import make_recipe
-from .sparsify import train_stage
+from .recipe import from_version_1, make_recipe, recipe_after
+from .sparsify import check_recipe, train_stage
 
-VERSION = 1
+VERSION = 2
 
 
 def read_stages(recipe: str) -> dict[str, Any]:
@@ -32,6 +34,8 @@ def read_stages(recipe: str) -> dict[str, Any]:
             record["stages"] = [shared | stage for stage in stages]
         case _:
             raise InputError(f"{path} needs 'shared' settings, and a list of 'stages' of settings.")
+    if record["version"] == 1:
+        record["stages"] = [from_version_1(stage) for stage in record["stages"]]
     for stage in record["stages"]:
         make_recipe(stage)
     if not isinstance(record.setdefault("options", {}), dict):
@@ -45,6 +49,15 @@ def train_stages(
     dense: Model, record: dict[str, Any], out: PathLike, init: PathLike | None, **options: Any
 ) -> Path:
     """Train into `out/stage-1`, `out/stage-2` and so on. Returns the last stage's folder."""
+    earlier: dict[str, Any] = {}
+    for number, settings in enumerate(record["stages"], 1):  # refuse any before the first trains
+        folder = Path(out) / f"stage-{number}"
+        run = read_run(folder)
+        if number == 1 and (start := find_origin(folder, run, init)[1]):
+            earlier = read_card(start)
+        recipe = recipe_after(earlier, resumed_settings(run, settings), dense.window)
+        check_recipe(dense, recipe)
+        earlier = asdict(recipe)
     for number, settings in enumerate(record["stages"], 1):
         folder = Path(out) / f"stage-{number}"
         init = train_stage(dense, folder, init=init, **record["options"] | options, **settings)
