@@ -14,9 +14,8 @@ import torch
 import sparse_circuits as sc
 from peer import Peer
 from sparse_circuits.models import packing
-from sparse_circuits.tasks.loading import swap_subject
 from speed import MODEL, PROMPTS, patching_flops
-from timing import against_peak, ioi_of_length, save, timed
+from timing import against_peak, ioi_of_length, save, swap_subject, timed
 
 TOKENS = 15
 

@@ -17,14 +17,13 @@ import sparse_circuits as sc
 from sparse_circuits.analysis.weights.reader import HeadReader
 from sparse_circuits.models.adapters import Adapter
 from sparse_circuits.models.hardware import has_fast_bf16
-from sparse_circuits.tasks.loading import swap_subject
 from sparse_circuits.tasks.task import Task
 from sparse_circuits.training.batches import Batches
 from sparse_circuits.training.loop import make_optimiser
 from sparse_circuits.training.objective import Objective
 from sparse_circuits.training.precision import working_copy
 from sparse_circuits.training.recipe import make_recipe
-from timing import against_peak, save, timed
+from timing import against_peak, save, swap_subject, timed
 
 PROMPTS = 20
 MODEL = sc.load_model("gpt2")

@@ -1,6 +1,8 @@
+import functools
 import warnings
 
 import matplotlib
+import matplotlib.pyplot as plt
 import pytest
 
 import sparse_circuits as sc
@@ -9,11 +11,31 @@ import tiny
 matplotlib.use("agg")
 
 
+FORCEABLE = ["compare", "evaluate_circuit", "explained_effect", "faithfulness_curve"]
+FORCEABLE += ["mib_scores", "trace"]
+
+
+def _forced_on_tiny_models(analysis):
+    """Random models fail every task. A test of that refusal gives force=False."""
+
+    @functools.wraps(analysis)
+    def call(model, *args, **options):
+        is_tiny = getattr(model, "vocab", 10**6) < 10_000
+        return analysis(model, *args, **{"force": is_tiny} | options)
+
+    return call
+
+
+for name in FORCEABLE:
+    setattr(sc, name, _forced_on_tiny_models(getattr(sc, name)))
+
+
 @pytest.fixture(autouse=True)
 def _random_models_may_fail_their_tasks():
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(cannot do|carry none of|nothing to explain)")
+        warnings.filterwarnings("ignore", ".*(cannot do|nothing to explain)")
         yield
+    plt.close("all")
 
 
 @pytest.fixture(scope="session")

@@ -180,9 +180,12 @@ def test_a_circuit_survives_its_file_and_knows_its_architecture(stored):
     ("changes", "message"),
     [
         ({"version": 2}, "Upgrade"),
-        ({"cfg": {}}, "not a circuit"),
+        ({"cfg": {}}, "lacks a field, cfg"),
         ({"edges": {"m2->m0": {"score": 1, "in_graph": True}}}, "no circuit edge"),
-        ({"edges": {"m0->m2": {"score": 1, "in_graph": "false"}}}, "true or false"),
+        (
+            {"edges": {"m0->m2": {"score": 1, "in_graph": "false"}}},
+            "in_graph=.false.. Input should be a valid boolean",
+        ),
         ({"nodes": {"m0": {"neurons": [1]}}}, "single neurons"),
     ],
 )
@@ -194,14 +197,15 @@ def test_a_wrong_circuit_file_is_refused(stored, changes, message):
 
 
 @pytest.mark.parametrize("ranking", ["per-prompt", "shared"])
-def test_compare_counts_circuit_edges_from_where_the_curve_stays(ranking, tmp_path):
+def test_compare_counts_circuit_edges(ranking, tmp_path):
     dense, sparse = tiny.load(), tiny.load(gate="budget")
     task, others = tiny.task(dense), sc.load_task("ioi", dense, 2)
     fit_on = others if ranking == "shared" else None
     options = {"over": "circuit-edges", "ranking": ranking, "fit_on": fit_on, "grid": 6}
     result = sc.compare(dense, sparse, task, cache=tmp_path, **options)
     curve, scores = result.sparse, sc.score_task(sparse, task)
-    assert result.counts[1] == curve.x[np.flatnonzero(curve.mean < 0.9)[-1] + 1]
+    assert curve.x[np.argmax(curve.mean >= 0.9)] <= result.counts[1] <= curve.needed(lasting=True)
+    assert curve.needed(lasting=True) == curve.x[np.flatnonzero(curve.mean < 0.9)[-1] + 1]
     assert curve.mean[[0, -1]] == pytest.approx([0, 1], abs=1e-6)
 
     n = geometric(curve.x[-1], 6)[-2]

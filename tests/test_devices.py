@@ -75,7 +75,7 @@ def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family,
     network.hidden(ids, projections=projections, z=z)
     base = replay.Recording(ids[0], [p.at(0) for p in projections.values()], z.stack()[:, 0])
     masks = np.eye(12, dtype=bool).reshape(12, 3, 4)
-    baselines = Baselines(network, task.pairs, Ablation("corrupt", task, None))
+    baselines = Baselines(network, task.pairs, Ablation("corrupt", tiny.load(), task, None))
     scores = attribution._score_batch(baselines, torch.ones(2, device="meta"))
     run = MaskedRun(baselines, scores.detach())
     loss = run.states(**soft_gradients()).sum()
@@ -242,13 +242,13 @@ def test_free_memory_decides_neither_the_parts_of_an_attribution_nor_their_keys(
 def test_the_doctor_passes_on_a_bare_image():
     program = (
         "import sys; from sparse_circuits.cli import main;"
-        "sys.modules |= dict.fromkeys(['pydantic', 'papermill', 'transformer_lens']);"
+        "sys.modules |= dict.fromkeys(['papermill', 'transformer_lens']);"
         "from sparse_circuits.report import doctor; doctor.FAMILIES = {'gpt2': {}};"
         "sys.exit(main(['doctor', '--device', 'cpu']))"
     )
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     table = subprocess.check_output([sys.executable, "-c", program], env=offline, text=True)
-    assert (table.count("ok (error"), table.count("skipped: no")) == (22, 4)
+    assert (table.count("ok (error"), table.count("skipped: no")) == (24, 2)
 
 
 def test_the_doctor_notices_a_wrong_number_and_a_crash(monkeypatch, capsys):

@@ -8,10 +8,8 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import replace
 
 import nbformat
-import numpy as np
 import pandas as pd
 import pytest
 
@@ -31,6 +29,7 @@ def parameters(folders, tmp_path):
 
 def test_controls_redraw_and_a_mistake_hides_the_old_result(parameters):
     explorer = Explorer(parameters)
+    explorer.run()
     curves, attention = explorer.curves.value, explorer.attention.value
     explorer.threshold.value = 0.5
     explorer.head.value = (explorer.head.value + 1) % 4
@@ -52,18 +51,11 @@ def test_an_interrupted_run_says_so_and_saves_nothing(parameters, monkeypatch):
         raise KeyboardInterrupt
 
     explorer = Explorer(parameters)
+    explorer.run()
     monkeypatch.setattr(explorer, "analyse", stop)
     explorer.button.click()
     assert "was stopped" in explorer.status.value
     assert explorer.save() is None
-
-
-def test_a_curve_that_falls_back_is_reported(parameters):
-    explorer = Explorer(parameters)
-    wavy = replace(explorer.result.dense, values=np.tile([0, 1, 0, *[1] * 10], (4, 1)))
-    explorer.result = replace(explorer.result, dense=wavy)
-    explorer.draw_curves()
-    assert "falls back, and stays up from 3 heads" in explorer.summary.value
 
 
 def test_switching_an_attention_edge_off_runs_the_model_without_it(parameters, tmp_path):

@@ -131,7 +131,7 @@ def test_a_learned_graph_is_an_ordinary_one_that_knows_its_prompts(tmp_path):
     graph.top(50).to_json(tmp_path / "circuit.json")
     assert (sc.load_circuit(tmp_path / "circuit.json").top(50).kept == graph.top(50).kept).all()
     assert np.isfinite(sc.mib_scores(model, task[:2], graph).cmd)
-    with pytest.warns(UserWarning, match="learned on 4 of these 6 prompts"):
-        sc.evaluate_circuit(model, task, graph.top(50))
+    with pytest.raises(sc.InputError, match=r"learned on 4 of these 6 prompts.*force=True"):
+        sc.evaluate_circuit(model, task, graph.top(50), force=False)
     with pytest.raises(sc.InputError, match="updates"):
         sc.attribute_edges(model, task, "learned", updates=0)

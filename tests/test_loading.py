@@ -52,6 +52,7 @@ def test_a_cut_off_file_is_refused(adapter, name):
         ({"version": 2}, "Upgrade"),
         ({"version": None}, "no valid version"),
         ({"base": {}}, "lacks a field"),
+        ({"rank": 10**9}, "rank=1000000000"),
         ({"rank": 3}, "does not fit"),
         ({"sha256": "0"}, "damaged"),
     ],

@@ -1,5 +1,7 @@
 """Metrics and ablations, in every analysis, against their definitions."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,10 @@ import tiny
 from sparse_circuits.analysis.skills import GROUPS, SKILLS
 
 BARE = [{"clean": clean, "corrupt": corrupt} for clean, corrupt, *_ in tiny.ROWS]
+TWINNED = [  # each row, and one of the same length
+    *tiny.RECORDS,
+    *(row | {"corrupt": re.sub("gave|dog", "to", row["corrupt"])} for row in tiny.RECORDS),
+]
 HEADS = [(0, 1), (1, 0), (1, 3), (2, 2)]
 
 
@@ -20,7 +26,8 @@ def test_kl_needs_no_answers_and_is_measured_from_the_clean_run():
         clean, corrupt = model.logits([pair.clean, pair.corrupt])[:, -1].log_softmax(-1)
         assert found == pytest.approx(-(clean.exp() * (clean - corrupt)).sum().item())
         agree.append(clean.argmax() == corrupt.argmax())
-    assert (scores.clean.tolist(), scores.accuracy) == ([0, 0, 0], 1)
+    assert scores.clean.tolist() == [0, 0, 0]
+    assert np.isnan(scores.accuracy)
     graph = sc.attribute_edges(model, task)
     full, empty = (sc.evaluate_circuit(model, task, graph.top(n)) for n in (len(graph), 0))
     assert (full.faithfulness, full.accuracy, full.error) == pytest.approx((1, 1, 0), abs=1e-6)
@@ -83,8 +90,7 @@ def ablated_by_hand(task, ablation, kept, mlps=False):
 @pytest.mark.parametrize("ablation", ["corrupt", "mean", "position-mean", "zero"])
 def test_every_analysis_takes_every_ablation(ablation):
     model, every = tiny.load(), list(np.ndindex(3, 4))
-    twin = tiny.RECORDS[2] | {"corrupt": "The box near the old wall"}
-    task, options = sc.load_task([*tiny.RECORDS, twin], model), {"ablation": ablation}
+    task, options = sc.load_task(TWINNED, model), {"ablation": ablation}
     clean = sc.score_task(model, task).clean
     effects = sc.patch_heads(model, task, **options).values[:, 0, 0]
     assert effects == pytest.approx(ablated_by_hand(task, ablation, every[1:]) - clean, abs=1e-5)
@@ -97,6 +103,33 @@ def test_every_analysis_takes_every_ablation(ablation):
     )
     assert empty.metric == pytest.approx(ablated_by_hand(task, ablation, [], True).mean(), abs=1e-5)
     assert (empty.faithfulness, full.faithfulness) == pytest.approx((0, 1), abs=1e-5)
+
+
+@pytest.mark.parametrize("ablation", ["mean", "position-mean"])
+@pytest.mark.parametrize("source", ["ioi", TWINNED], ids=["built in", "rows"])
+def test_a_mean_is_the_same_in_any_company(source, ablation):
+    model = tiny.load()
+    many, one = (sc.load_task(source, model, n) for n in (6, 1))
+    at = many.pairs.index(one.pairs[0])
+    among, sliced, alone = (
+        sc.patch_heads(model, task, ablation=ablation).values for task in (many, many[at], one)
+    )
+    np.testing.assert_allclose([sliced[0], alone[0]], [among[at]] * 2, atol=1e-9)
+
+
+def test_a_reference_has_256_valid_prompts_whatever_the_seed():
+    model = tiny.load()
+    first, second = (sc.load_task("ioi", model, 2, seed).reference.pairs(model) for seed in (0, 1))
+    assert first == second
+    assert len({pair.clean for pair in first}) == 256
+    rows = [*tiny.RECORDS, tiny.RECORDS[0] | {"corrupt": "Too short"}]
+    reference = sc.load_task(rows, model, n=1, seed=1).reference.pairs(model)
+    assert set(reference) == set(tiny.task(model).pairs)
+
+
+def test_a_position_mean_of_one_prompt_is_refused():
+    with pytest.raises(sc.InputError, match=r"Prompt 1 .* is alone"):
+        sc.patch_heads(tiny.load(), tiny.task(tiny.load()), ablation="position-mean")
 
 
 def test_another_corruption_keeps_the_clean_prompts(gpt2):

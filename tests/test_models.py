@@ -156,3 +156,27 @@ def test_batches_are_halved_when_memory_runs_out():
 def test_bad_ids_are_refused(ids):
     with pytest.raises(sc.InputError):
         tiny.load().logits(ids)
+
+
+@pytest.mark.parametrize("gate", ["budget", "paper"])
+def test_the_bridges_gate_reads_scores_that_a_hook_returns(gate):
+    bridge = tiny.load("gpt2", gate, "float32").to_transformer_lens()
+    returned, in_place = (
+        bridge.run_with_hooks(IDS, fwd_hooks=[("blocks.1.attn.hook_attn_scores", edit)])
+        for edit in (lambda x, hook: x / 4, lambda x, hook: x.div_(4))
+    )
+    torch.testing.assert_close(returned, in_place)
+    assert not torch.allclose(returned, bridge(IDS), atol=1e-2)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("inputs", [["hook_q_input", "hook_k_input"], ["hook_attn_in"]])
+def test_the_bridges_gate_reads_patched_inputs(family, inputs):
+    bridge = tiny.load(family, "budget", "float32").to_transformer_lens()
+    (bridge.set_use_split_qkv_input if inputs[1:] else bridge.set_use_attn_in)(True)
+    _, other = bridge.run_with_cache(IDS[1:])
+    patches = [(f"blocks.1.attn.{name}", lambda x, hook: other[hook.name]) for name in inputs]
+    with bridge.hooks(fwd_hooks=patches):
+        _, patched = bridge.run_with_cache(IDS[:1])
+    pattern = "blocks.1.attn.hook_pattern"
+    torch.testing.assert_close(patched[pattern], other[pattern])

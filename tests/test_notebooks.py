@@ -16,7 +16,7 @@ from sparse_circuits.storage.files import NOTEBOOKS
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 LONG = ("circuits", "mechanism", "rankings", "robustness", "sparsify")  # papermill runs each too
-MECHANISM = tiny.RECORDS[0] | {"n_prompts": 3, "force": True}
+MECHANISM = tiny.swapped(tiny.RECORDS[2]) | {"n_prompts": 3, "force": True}
 MECHANISM["letters"] = ["apple", "tiger", "cloud", "paper", "engine"]
 
 MASK = {"fit_prompts": 4, "updates": 2}
@@ -66,7 +66,7 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     assert table[table["panel"] == "IOI"]["mean"].tolist() == pytest.approx(
         expected.to_frame()["mean"].tolist(), abs=1e-4
     )
-    assert (record["version"], record["parameters"]["force"]) == (1, True)
+    assert (record["version"], record["parameters"]["force"]) == (2, True)
 
     assert list(verify.failures(out, seed=0)) == []
     panels["IOI"]["sparse"]["accuracy"] += 0.1  # which only running the model can refute
@@ -79,7 +79,7 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     [
         ("circuits", {"n_prompts": 2, "force": True, "tasks": "ioi", "method": "learned"} | MASK),
         ("rankings", {"n_prompts": 2, "force": True, "tasks": "ioi", "grid": 4}),
-        ("sparsify", {"steps": 2, "n_prompts": 2, "lengths": "16,64"}),
+        ("sparsify", {"steps": 2, "n_prompts": 2, "length": 100}),
         ("mechanism", MECHANISM | {"letters": ",".join(MECHANISM["letters"])}),
     ],
 )
@@ -140,7 +140,7 @@ def test_committed_notebooks_are_clean_and_take_the_common_parameters(name):
     [
         ({"n_prompt": 3}, "Did you mean 'n_prompts'"),
         ({"n_prompts": "many"}, "must be a whole number"),
-        ({"n_prompts": 0}, "at least 1"),
+        ({"n_prompts": 0}, "greater than or equal to 1"),
         ({"force": "maybe"}, "true or false"),
         ({"threshold": 90}, "0.9 means 90%"),
         ({"tasks": ""}, "is empty"),
@@ -213,7 +213,7 @@ def test_a_failure_leaves_earlier_figures_untouched(tmp_path, capsys, ending, st
 )
 def test_every_cell_can_be_run_twice(folders, tmp_path, name):
     values = MECHANISM | {"dense": folders[0], "sparse": folders[1], "models": [folders[0]]}
-    values |= {"n_prompts": 2, "steps": 2, "lengths": [16], "device": "cpu", "tasks": ["ioi"]}
+    values |= {"n_prompts": 2, "steps": 2, "length": 100, "device": "cpu", "tasks": ["ioi"]}
     values |= {"out": str(tmp_path), "cache": str(tmp_path / "cache")}
     values |= MASK | {"grid": 4} | (TOY if name == "addition" else {})
     tiny.run_cells(NOTEBOOKS / f"{name}.ipynb", values, times=2)
@@ -261,16 +261,16 @@ def test_a_figure_is_published_with_the_parameters_that_it_has_by_then(folders, 
         study.publish(sc.plot(results), results)
 
 
-def test_the_manuals_own_notebook_runs_and_is_costed(folders, tmp_path, capsys):
+def test_the_manuals_own_notebook_runs_and_is_listed(folders, tmp_path, capsys):
     page = (tiny.ROOT / "docs" / "notebooks.md").read_text()
     cells = [
         nbformat.v4.new_code_cell(code) for code in re.findall(r"```python\n(.*?)```", page, re.S)
     ]
-    cells[0].metadata.tags, cells[2].metadata.tags = ["parameters"], ["costs"]
+    cells[0].metadata.tags = ["parameters"]
     language = {"language_info": {"name": "python"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=language), tmp_path / "own.ipynb")
     values = {"dense": folders[0], "sparse": folders[1], "n_prompts": 2, "force": True}
     assert figures([str(tmp_path / "own.ipynb")], tmp_path / "out", **values) == 0
     assert written(tmp_path / "out", "own") >= {".png", ".csv", ".json", ".ipynb"}
     assert main(["figures", str(tmp_path / "own.ipynb"), "--dry-run", "-p", "n_prompts", "9"]) == 0
-    assert "FLOP" in capsys.readouterr().out
+    assert "n_prompts=9" in capsys.readouterr().out

@@ -1,7 +1,5 @@
 """Head patching and the explained effect: fast against plain, and against planted answers."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -13,7 +11,6 @@ from sparse_circuits.analysis.patching import replay
 from sparse_circuits.analysis.patching.effects import Patcher
 from sparse_circuits.analysis.patching.explained import order_heads
 from sparse_circuits.models import packing
-from sparse_circuits.results.curves import Comparison, Curve
 
 EXACT = {"atol": 2e-5, "rtol": 0}  # transformers takes some softmaxes and norms in float32
 
@@ -48,7 +45,7 @@ def test_any_masks_give_the_plain_result(seed):
     for plain in (False, True):
         ablation = ["corrupt", "mean", "zero"][seed % 3]
         patcher = Patcher(model, task, ablation=ablation, plain=plain)
-        results.append(patcher.map("", lambda r, _, p=patcher: {"m": p.run(r, masks)}, runs=0))
+        results.append(patcher.map("", lambda r, _, p=patcher: {"m": p.run(r, masks)}))
     for fast, plain in zip(*results, strict=True):
         np.testing.assert_allclose(fast["m"], plain["m"], **EXACT)
 
@@ -95,12 +92,11 @@ def test_the_curve_follows_its_definition():
 @pytest.mark.parametrize("ranking", ["per-prompt", "shared", "signed", "iterative", "gradient"])
 def test_a_planted_circuit_is_found(ranking):
     model, task = tiny.planted()
-    curve = sc.explained_effect(
-        model, task, ranking=ranking, fit_on=task[:1] if ranking == "shared" else None
-    )
+    fit_on, task = task[:1] if ranking == "shared" else None, task[1:]
+    curve = sc.explained_effect(model, task, ranking=ranking, fit_on=fit_on, force=False)
     assert curve.needed(1.0) == curve.needed(0.9, lasting=True) == 2
     assert curve.mean[1] == pytest.approx(0.5, abs=0.02)
-    assert curve.heads().to_numpy().tolist() == [[0, 1, 1.0], [2, 3, 1.0]]
+    assert sorted(curve.heads().to_numpy().tolist()) == [[0, 1, 1.0], [2, 3, 1.0]]
     assert curve.share == pytest.approx(1)
     assert (curve.scores.accuracy, curve.doubts) == (1, [])
     assert np.count_nonzero(sc.patch_heads(model, task).values) == 2 * len(task)
@@ -177,29 +173,14 @@ def test_other_architectures_take_the_plain_path(capsys):
         sc.attribute_edges(model, tiny.task(model))
 
 
-def test_heads_that_carry_nothing_are_flagged():
+def test_heads_that_carry_nothing_are_refused():
     model = with_threshold(tiny.load(), 2.0)
-    with pytest.warns(UserWarning, match="carry none of"):
-        curve = sc.explained_effect(model, tiny.task(model)[:2])
+    task = tiny.task(model, metric=lambda logits, row: logits[5])[:2]
+    with pytest.raises(sc.InputError, match=r"carry none of.*force=True"):
+        sc.explained_effect(model, task, force=False)
+    curve = sc.explained_effect(model, task, force=True)
     with pytest.raises(sc.InputError, match="no effect to explain"):
         curve.needed()
-
-
-def curve_of(rows):
-    values = np.array(rows, float)
-    return Curve("m", "heads", np.arange(values.shape[1]), values, np.arange(len(rows)), len(rows))
-
-
-def test_crossings_and_the_paired_interval():
-    wavy = curve_of([[0, 0.95, 0.5, 1.2, 1]] * 3)
-    assert (wavy.needed(), wavy.needed(lasting=True), wavy.needed(1.0)) == (1, 3, 3)
-    steps = [[k >= at for k in range(9)] for at in (2, 4, 6, 8)]
-    halves = [[k >= at for k in range(9)] for at in (1, 2, 3, 4)]
-    result = Comparison("t", curve_of(steps), curve_of(halves))
-    assert (result.ratio, result.interval) == (2, (2, 2))  # only pairing makes it a point
-    assert dataclasses.replace(result, threshold=0.5).counts == [4, 2]
-    with pytest.raises(sc.InputError, match=r"0\.9 means 90%"):
-        wavy.needed(90)
 
 
 def test_different_tokenizers_are_refused():

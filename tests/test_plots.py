@@ -96,8 +96,8 @@ def test_a_failed_write_loses_nothing(tmp_path):
 
 
 def test_a_wide_band_does_not_squash_the_curve():
-    values = np.array([[0, 9, 1], [0, -8, 1.0]] * 2)
-    figure = sc.plot(Curve("m", "heads", np.arange(3), values, np.arange(4), 4))
+    values = np.array([[0, 9, 1], [0, -8, 1.0]] * 10)
+    figure = sc.plot(Curve("m", "heads", np.arange(3), values, np.arange(20), 20))
     figure.draw_without_rendering()
     assert figure.axes[0].get_ylim() == pytest.approx((-0.3, 1.3), abs=0.1)
 
@@ -117,3 +117,16 @@ def test_stages_at_one_density_are_joined_in_the_order_of_training():
     stages = pd.DataFrame({"density": [0.009, 0.0028, 0.0029], "gap": [0.3, 0.5, 0.35]})
     (ax,) = sc.plot(stages.assign(method="budget gate")).axes
     assert ax.lines[0].get_ydata().tolist() == [0.3, 0.5, 0.35]
+
+
+def test_one_head_on_two_prompts_has_two_panels():
+    results = [sc.head_patterns(tiny.load(), text, [(0, 0)]) for text in (" to a", " the old gate")]
+    for result, ax in zip(results, sc.plot(results).axes, strict=False):
+        assert [label.get_text() for label in ax.get_xticklabels()] == result.tokens
+        assert ax.collections[0].get_array().shape == result.values[0].shape
+
+
+def test_two_relation_tables_have_a_row_each():
+    tables = [sc.relation_scores(tiny.load(family), "copy-names") for family in ("gpt2", "llama")]
+    titles = [ax.get_title() for ax in sc.plot(tables).axes if ax.get_title()]
+    assert titles == ["gpt2 copy-names"] * 2 + ["llama copy-names"] * 2

@@ -15,7 +15,6 @@ from sparse_circuits.analysis.weights.statistics import reference_shares
 from sparse_circuits.models.adapters import read_card
 from sparse_circuits.models.sources import ADAPTERS
 from sparse_circuits.storage.files import checksum
-from sparse_circuits.tasks.loading import swap_subject
 from sparse_circuits.training.recipe import make_recipe
 from sparse_circuits.training.stages import read_stages
 
@@ -69,7 +68,7 @@ def test_the_mib_circuit_loads_evaluates_and_is_written_back(gpt2, tmp_path):
     task = sc.load_task("ioi", gpt2, n=8)
     assert 0 < sc.evaluate_circuit(gpt2, task, circuit).faithfulness < 1
     # It is faithful where the corrupt prompt only swaps the subject, and keeps both names.
-    task = swap_subject(task, gpt2)
+    task = sc.load_task("ioi", gpt2, n=8, corruption="subject swapped")
     assert sc.evaluate_circuit(gpt2, task, circuit).faithfulness == pytest.approx(1, abs=0.15)
 
 

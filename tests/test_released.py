@@ -74,6 +74,7 @@ def test_a_recipe_opens():
     ]
 
 
-def test_a_figure_still_follows_from_its_models(monkeypatch):
+def test_a_figure_opens_and_its_sample_follows_from_its_models(monkeypatch, capsys):
     monkeypatch.chdir(V1)
     assert list(verify.failures(V1 / "figure", seed=0)) == []
+    assert "skipped its counts, for an earlier definition" in capsys.readouterr().out

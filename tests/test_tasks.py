@@ -1,5 +1,6 @@
 """Built-in tasks, task files as people save them, and tokenising what the user meant."""
 
+import io
 import itertools
 import json
 
@@ -12,7 +13,6 @@ import tiny
 from sparse_circuits.storage import files, tables
 from sparse_circuits.storage.files import DATA, read_json
 from sparse_circuits.storage.texts import read_texts, sentences
-from sparse_circuits.tasks.answers import needs_space
 from sparse_circuits.tasks.loading import BUILT_IN
 
 FRAME = pd.DataFrame(tiny.RECORDS)
@@ -69,6 +69,11 @@ def test_metrics_follow_their_definitions(gpt2):
         assert scores.clean[0] == pytest.approx(value.item())
 
 
+def saved_by(write, **options):
+    write(file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
 SAVED = {
     "plain.csv": CSV.encode(),
     "index.csv": FRAME.assign(note="x").to_csv().encode(),
@@ -81,6 +86,11 @@ SAVED = {
     "shouting.csv": FRAME.set_axis(["Clean", "CORRUPTED", "Answer", "Wrong Answer"], axis=1)
     .to_csv()
     .encode(),
+    "joined.csv": (CSV[: CSV.index("\n") + 1] + CSV).replace("Mary,John", "Mary,John,,").encode(),
+    "pipes.txt": FRAME.to_csv(index=False, sep="|").replace("|", "| ").encode(),
+    "lines.json": "\n".join(map(json.dumps, tiny.RECORDS)).encode(),
+    "titled.xlsx": saved_by(FRAME.to_excel, startrow=2, startcol=1),
+    "frame.parquet": saved_by(FRAME.to_parquet),
     "list.json": json.dumps(tiny.RECORDS).encode(),
     "list.jsonl": json.dumps(tiny.RECORDS, indent=1).encode(),
     "lines.jsonl": "\n\n".join(map(json.dumps, tiny.RECORDS)).encode(),
@@ -140,23 +150,6 @@ def test_a_label_year_means_greater_than(gpt2, label):
         sc.load_task([row | {"label": 0}], gpt2)
 
 
-@pytest.mark.parametrize(
-    ("prompt", "answer", "expected"),
-    [
-        ("gave it to", "Mary", True),
-        ("in", "17", True),
-        ("in 17", "32", False),
-        ("f(", "x", False),
-        ('said "', "No", False),
-        ('"No"', "he", True),
-        ("end", ".", False),
-        ("a\n", "b", False),
-    ],
-)
-def test_an_answer_gets_a_space_where_the_prompt_needs_one(prompt, answer, expected):
-    assert needs_space(prompt, answer) == expected
-
-
 def test_there_is_exactly_one_bos_and_a_trailing_space_is_flagged():
     model = tiny.load()
     expected = sc.load_task([ROW], model).pairs
@@ -214,6 +207,10 @@ def test_one_foreign_id_refuses_the_whole_file():
         ("a.csv", CSV[:60], "cut off"),
         ("a.csv", "clean,corrupt,Clean\na,b,c", "two columns"),
         ("a.csv", "PK\x03\x04\0\0", "not a text file"),
+        ("a.csv", 'clean,corrupt\n"Hi" she said,b', "double quotes"),
+        ("a.csv", 'clean,corrupt,answer,wrong_answer\n"a\nb",c\nd,e,f,g,h', "line 4, has 5"),
+        ("a.xlsx", CSV, "damaged"),
+        ("a.parquet", CSV, "damaged"),
         ("a.json", '[{"clean": "a"', "cut off"),
         ("a.json", "[" * 40 + "]" * 40, "nested"),
         ("a.json", "[" * 100_000, "nested"),

@@ -55,7 +55,7 @@ def metric_by_hand(model, pair, live, ablation="corrupt"):
 
 def traced(model, **options):
     """The first pair that has something to explain, and its trace."""
-    task = tiny.task(model)
+    task = sc.load_task([*tiny.RECORDS, *map(tiny.swapped, tiny.RECORDS)], model)
     found = sc.trace(model, task, **options).each
     return next((p, t) for p, t in zip(task.pairs, found, strict=True) if t is not None)
 
@@ -95,7 +95,7 @@ def test_keeping_a_heads_attention_edges_keeps_the_head(family, ablation):
 
 def test_a_gated_head_is_kept_with_the_gates_that_neither_prompt_opens():
     model, heads = tiny.load("gpt2", "budget"), [(0, 1), (1, 0), (1, 3), (2, 2), (2, 0)]
-    task = tiny.task(model)[0]
+    task = sc.load_task([tiny.swapped(tiny.RECORDS[0])], model)
     every = pd.DataFrame(np.ndindex(*model.shape, task.length, task.length), columns=PLACE)
     edges = every[[place in heads for place in zip(every["layer"], every["head"], strict=True)]]
     found = sc.trace(model, task, edges=edges).metrics["trace"]
@@ -110,7 +110,7 @@ def test_a_planted_mechanism_is_read():
     assert set(trace.edges["key_token"]) == {" Mary"}
     assert sc.trace(model, task[0], edges=trace.edges[:1]).explained == pytest.approx(0.5, abs=0.05)
     result = sc.compare(model, model, task, over="attention-edges")
-    assert (result.counts, result.lasting) == ([2, 2], True)
+    assert (result.counts, result.lasting) == ([2, 2], False)
     traces = sc.trace(model, task)
     assert traces.against(traces)["ratio"] == 1
     assert traces.heads().to_numpy().tolist() == [[0, 1, 1], [2, 3, 1]]

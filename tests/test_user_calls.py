@@ -1,8 +1,10 @@
 """Ordinary calls that could give a wrong number without a word, or a raw exception."""
 
 import errno
+import inspect
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -44,14 +46,15 @@ def test_few_prompts_give_no_interval_and_no_verdict():
     result = sc.compare(model, model, task[0])
     assert np.isnan(result.interval).all()
     assert (result.ratio, result.verdict) == (1, "open")
-    assert "at least 4 prompts), on 1 prompt." in repr(result)
-    assert sc.compare(model, model, task).interval == (1, 1)
+    assert "at least 20 prompts), on 1 prompt." in repr(result)
 
 
 def test_a_corrupt_prompt_that_keeps_the_answer_has_nothing_to_explain(gpt2):
     row = tiny.RECORDS[0] | {"corrupt": tiny.ROWS[0][0].replace("drink", "book")}
-    with pytest.warns(UserWarning, match=r"nothing to explain.*scores \d\.\d+, and the clean"):
-        result = sc.compare(gpt2, gpt2, sc.load_task([row], gpt2))
+    task, quick = sc.load_task([row], gpt2), {"ranking": "random", "grid": 3}
+    with pytest.raises(sc.InputError, match=r"nothing to explain.*scores \d\.\d+.*force=True"):
+        sc.compare(gpt2, gpt2, task, **quick)
+    result = sc.compare(gpt2, gpt2, task, force=True, **quick)
     assert "nothing to explain" in repr(result)
     assert "ratio" not in repr(result)
 
@@ -123,7 +126,6 @@ def test_gradients_work_whatever_the_callers_mode(tmp_path, mode):
 NOT_ANALYSES = {
     "InputError",
     "Study",
-    "cost",
     "load_circuit",
     "load_model",
     "load_task",
@@ -134,8 +136,10 @@ NOT_ANALYSES = {
 
 @pytest.mark.parametrize("name", sorted(set(sc.__all__) - NOT_ANALYSES))
 def test_a_name_in_place_of_a_model_is_refused(name):
-    with pytest.raises(sc.InputError, match=f"^{name} takes a model from load_model"):
-        getattr(sc, name)("gpt2", tiny.task(tiny.load()))
+    parameters = inspect.signature(getattr(sc, name)).parameters.values()
+    needed = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    with pytest.raises(sc.InputError, match=f"^{name} cannot take .*a model from load_model"):
+        getattr(sc, name)(*["gpt2"] * len(needed))
 
 
 def test_numpy_numbers_and_a_lone_skill_work(tmp_path):
@@ -216,9 +220,9 @@ def test_compare_names_its_heads_and_can_skip_the_loss(folders, tmp_path, capsys
     assert "loss" not in panel["price"]
 
 
-def test_the_stub_lists_every_public_name():
-    stub = (tiny.ROOT / "lib" / "sparse_circuits" / "__init__.pyi").read_text()
-    assert all(f"from .{home} import {name} as {name}" in stub for name, home in sc._HOMES.items())
+def test_the_manual_lists_every_public_name():
+    manual = (tiny.ROOT / "docs" / "api.md").read_text()
+    assert set(re.findall(r"\bsc\.(\w+)", manual)) == set(sc.__all__)
     assert all(getattr(sc, name).__name__ == name for name in sc.__all__)
 
 

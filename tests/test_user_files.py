@@ -1,10 +1,13 @@
 """Task and text files that are easy to misread, each with its right result."""
 
+import json
 import random
 import warnings
 
 import pandas as pd
 import pytest
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import sparse_circuits as sc
 import tiny
@@ -24,6 +27,7 @@ def clean_metric(model, source, **options):
     ("name", "options", "expected"),
     [
         ("bare_answer_spacing.csv", {}, [1.815, 7.809, 2.825]),
+        ("answer_after_markup.csv", {}, [0.426, 2.678]),
         (
             "ids_of_another_tokenizer.csv",
             {"columns": {"answer": "answer", "wrong_answer": "wrong_answer"}},
@@ -67,6 +71,14 @@ def test_reported_files_give_their_reference_values(gpt2, name, options, expecte
         ("I really don'", "I really isn'", ("t", "s"), ["t", "s"]),
         ("2 4 6 8", "1 3 5 7", ("10", "9"), [" 10", " 9"]),
         ("It costs $2.", "It costs $3.", ("50", "99"), ["50", "99"]),
+        ("<i>red</i> <i>", "<i>big</i> <i>", ("blue", "small"), ["blue", "small"]),
+        ("a.x = 1; b.y = 2; a.", "a.y = 1; b.x = 2; a.", ("x", "y"), ["x", "y"]),
+        ("?page=home&mode=", "?page=shop&mode=", ("edit", "view"), ["edit", "view"]),
+        ("x = 1\ny =", "x = 2\ny =", ("x", "z"), [" x", " z"]),
+        ('He said "', 'She said "', ("No", "Yes"), ["No", "Yes"]),
+        ("It rained. Then", "It snowed. Then", ("he", ","), [" he", ","]),
+        ("It was in", "It was at", ("17", "18"), [" 17", " 18"]),
+        ("We flew to\n", "We went to\n", (" Paris", " Rome"), [" Paris", " Rome"]),
     ],
 )
 def test_the_model_settles_a_space_that_the_text_leaves_open(gpt2, clean, corrupt, answers, spelt):
@@ -75,7 +87,7 @@ def test_the_model_settles_a_space_that_the_text_leaves_open(gpt2, clean, corrup
     assert read["answers"] + read["wrong_answers"] == spelt
 
 
-def test_ids_of_another_tokenizer_are_refused_beside_words_and_flagged_alone(gpt2):
+def test_ids_of_another_tokenizer_are_refused(gpt2):
     own = {"correct_idx": gpt2.encode(" Mary")[1], "incorrect_idx": gpt2.encode(" John")[1]}
     foreign = {"correct_idx": 21093, "incorrect_idx": 36114}
     with warnings.catch_warnings():
@@ -83,8 +95,86 @@ def test_ids_of_another_tokenizer_are_refused_beside_words_and_flagged_alone(gpt
         assert sc.load_task([ROW | own], gpt2).pairs == sc.load_task([PROMPTS | own], gpt2).pairs
     with pytest.raises(sc.InputError, match=r"not 'Mary'.*another tokenizer"):
         sc.load_task([ROW | foreign], gpt2, skip_invalid=True)
-    with pytest.warns(UserWarning, match="wildly unlikely"):
+    with pytest.raises(sc.InputError, match=r"id 0 is '!' for GPT-2, not 'Mary'"):
+        sc.load_task([ROW | own | {"correct_idx": 0}], gpt2)
+    with pytest.raises(sc.InputError, match=r"wildly unlikely.*force=True"):
         sc.load_task([PROMPTS | foreign], gpt2)
+    assert sc.load_task([PROMPTS | foreign], gpt2, force=True).pairs[0].answers == (21093,)
+
+
+def test_the_reported_file_of_pythias_ids_is_refused(gpt2):
+    with pytest.raises(sc.InputError, match="another tokenizer"):
+        sc.load_task(tiny.shared("inputs/pythia_ids_ioi.csv"), gpt2)
+
+
+@pytest.mark.slow
+def test_an_answer_after_a_chat_models_tag_has_no_space():
+    model = sc.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    found = clean_metric(model, tiny.shared("inputs/chat_answer_after_tag.csv"))
+    assert found == pytest.approx([0.487], abs=2e-3)
+
+
+def test_a_korean_word_gets_its_space(gpt2):
+    clean = "나는 학교에 간다. 너는 학교에 간다. 나는 학교에"
+    row = {
+        "clean": clean,
+        "corrupt": clean.replace(".", "!", 1),
+        "answer": "간다",
+        "wrong_answer": "왔다",
+    }
+    (pair,) = sc.load_task([row], gpt2, answer_tokens="first").pairs
+    wanted = gpt2.encode(f"{clean} 간다")
+    assert [*pair.clean, *pair.answers] == wanted[: len(pair.clean) + 1]
+
+
+@pytest.mark.parametrize("answer", ["Ljubljana", "the city of Paris", "smalll"])
+def test_a_typed_answer_of_several_tokens_is_refused(gpt2, answer):
+    with pytest.raises(sc.InputError, match="tokens, not one"):
+        sc.trace(gpt2, "The capital of France is", "The capital of Italy is", answer, "Rome")
+
+
+def test_sentencepiece_has_the_same_spaces_as_gpt2():
+    words = Tokenizer(models.BPE(unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    words.decoder = decoders.Metaspace(prepend_scheme="first")
+    trainer = trainers.BpeTrainer(special_tokens=["<unk>", "<s>"], show_progress=False)
+    words.train_from_iterator(["a We You flew to San Diego Jose"], trainer)
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>")
+    model = sc.load_model(tiny.hf_model("llama"), tokenizer=tokenizer)
+
+    ids = tokenizer.convert_tokens_to_ids(["▁Diego", "▁Jose"])
+    row = {"clean": "We flew to ", "corrupt": "You flew to "}
+    with pytest.warns(UserWarning, match="trailing space"):
+        task = sc.load_task([row | {"correct_idx": ids[0], "incorrect_idx": ids[1]}], model)
+    assert model.labels(task.pairs[0].clean[1:]) == [" We", " flew", " to"]
+    row = {"clean": "We flew to", "corrupt": "You flew to", "answer": "San Diego"}
+    task = sc.load_task([row | {"wrong_answer": "San Jose"}], model, answer_tokens="first")
+    assert task.to_frame().loc[0].tolist() == [
+        "We flew to San",
+        "You flew to San",
+        [" Diego"],
+        [" Jose"],
+    ]
+
+
+@pytest.mark.parametrize("text", ["“so”", "a 😀", "Привет", "猫 = cat, 犬 = dog"])
+def test_each_token_has_a_label_that_shows_its_character(gpt2, text):
+    ids = gpt2.encode(text)[1:]
+    labels = sc.head_patterns(gpt2, text, [(0, 0)]).tokens[1:]
+    assert len(set(zip(labels, ids, strict=True))) == len(set(labels))
+    assert set(text) <= set("".join(labels))
+    assert "\N{REPLACEMENT CHARACTER}" not in "".join(labels + gpt2.pieces(ids))
+    with warnings.catch_warnings(action="error"):  # of a glyph that no font has
+        sc.plot(sc.head_patterns(gpt2, text, [(0, 0)])).draw_without_rendering()
+
+
+def test_a_relation_may_be_a_file_of_plain_pairs(gpt2, tmp_path):
+    pairs = [["Spain", "Madrid"], ["Japan", "Tokyo"], ["Greece", "Athens"]]
+    (tmp_path / "capitals.json").write_text(json.dumps(pairs, indent=1))
+    from_file, from_list = (
+        sc.relation_scores(gpt2, source, [(9, 8)]) for source in (tmp_path / "capitals.json", pairs)
+    )
+    assert from_file["score"].tolist() == from_list["score"].tolist() == [1]
 
 
 def test_a_year_in_the_answer_column_means_greater_than(gpt2):
@@ -115,18 +205,21 @@ def test_lists_of_spans_are_joined_and_nested_fields_can_be_named():
     assert sc.load_task([nested], model, columns=columns).pairs == expected
 
 
+@pytest.mark.parametrize(
+    "note", ["café ".encode() + b"\xa3", "Привет".encode("cp1251")], ids=["mixed", "Cyrillic"]
+)
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
-def test_one_stray_byte_gets_a_warning_that_names_the_encoding(tmp_path, mark):
-    table = pd.DataFrame([ROW | {"note": "caf\xe9 X"}]).to_csv(index=False).encode()
-    (tmp_path / "a.csv").write_bytes(mark + table.replace(b"X", b"\xa3"))
-    with pytest.warns(UserWarning, match="read as Windows-1252"):
-        assert len(sc.load_task(tmp_path / "a.csv", tiny.load())) == 1
+def test_bytes_that_would_be_misread_are_refused(tmp_path, mark, note):
+    table = pd.DataFrame([ROW | {"note": "X"}]).to_csv(index=False).encode()
+    (tmp_path / "a.csv").write_bytes(mark + table.replace(b"X", note))
+    with pytest.raises(sc.InputError, match="Save it as UTF-8"):
+        sc.load_task(tmp_path / "a.csv", tiny.load())
 
 
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be"]
 )
-def test_any_text_reads_back_and_only_utf8_does_so_silently(tmp_path, encoding):
+def test_any_text_reads_back_and_a_guess_is_named(tmp_path, encoding):
     rng, words = random.Random(0), ["The", "x=$y{}<>|", "\n", "café", "£5", "€", "“a”", "ñ", "½"]
     words += (
         ["東京", "Привет", "😀", "Ġ", "∑≤→"] if encoding in ("utf-8", "utf-8-sig", "utf-16") else []
@@ -136,8 +229,8 @@ def test_any_text_reads_back_and_only_utf8_does_so_silently(tmp_path, encoding):
         (tmp_path / "a").write_bytes(text.encode(encoding))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            assert files.open_text(tmp_path / "a").read() == text
-        assert len(caught) == (not encoding.startswith("utf-8"))
+            assert files.read_text(tmp_path / "a") == text
+        assert len(caught) == (encoding == "cp1252")
 
 
 def test_answers_of_several_tokens_are_compared_where_they_differ(gpt2):

@@ -47,6 +47,11 @@ ROWS = [
 RECORDS = [dict(zip(["clean", "corrupt", "answer", "wrong_answer"], r, strict=True)) for r in ROWS]
 
 
+def swapped(row):
+    """The row with its answers exchanged. A random model's effect may have either sign."""
+    return row | {"answer": row["wrong_answer"], "wrong_answer": row["answer"]}
+
+
 def shared(name):
     """A reference file that is kept beside the checkout. Skips the test where it is absent."""
     path = ROOT.parent / "shared" / name

@@ -6,11 +6,12 @@ counts are nearest to the paper's, by the sum of |log(ours / paper's)|.
 
 import math
 from pathlib import Path
+from typing import get_args
 
 import pandas as pd
 
 import sparse_circuits as sc
-from sparse_circuits.analysis.ablation import ABLATIONS
+from sparse_circuits.analysis.ablation import AblationName
 from sparse_circuits.storage.tables import write_table
 
 ROOT = Path(__file__).parents[1]
@@ -24,10 +25,10 @@ def main() -> None:
 
     def needed(name: str, ablation: str, metric: str | None = None) -> int:
         task = sc.load_task(name, dense, PROMPTS, metric=metric)
-        options = {"ablation": ablation, "grid": GRID, "cache": "runs/cache"}
+        options = {"ablation": ablation, "grid": GRID, "force": True, "cache": "runs/cache"}
         return sc.explained_effect(dense, task, **options).needed(0.9)
 
-    for ablation in ABLATIONS:
+    for ablation in get_args(AblationName):
         ioi = needed("ioi", ablation)
         for metric in METRICS:
             counts = {"greater-than": needed("greater-than", ablation, metric), "ioi": ioi}

@@ -32,7 +32,8 @@ for folder in args.stages:
         "held_out_gap": held_out.loss - dense_loss,
     }
     if args.ratio:
-        result = sc.compare(dense, sparse, sc.load_task("ioi", dense, PROMPTS), cache=args.cache)
+        task = sc.load_task("ioi", dense, PROMPTS)
+        result = sc.compare(dense, sparse, task, cache=args.cache)
         row["ratio"], (row["ratio_low"], row["ratio_high"]) = result.ratio, result.interval
     for name in (*sparse.card["rehearsed"], "agreement", "induction"):
         task = sc.load_task(name, dense, PROMPTS)

@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from sparse_circuits.results.intervals import with_interval
 from sparse_circuits.storage.files import read_json, write_text
 
 ROOT = Path(__file__).parents[1]
@@ -27,18 +28,8 @@ def _headline(figure: str) -> dict[str, Any]:
     return read_json(ROOT / "figures" / f"{figure}.json")["headline"]
 
 
-def _ratio(ratio: float, low: float, high: float) -> str:
-    return f"{ratio:.1f}x ({low:.1f} to {high:.1f})"
-
-
 def _counts(panel: dict[str, Any]) -> str:
-    """The two counts of the ratio, and the other pair too if a curve falls back."""
-    first, lasting = (
-        f"{panel['dense'][key]:,} / {panel['sparse'][key]:,}" for key in ("needed", "stays_from")
-    )
-    if lasting == first:
-        return first
-    return f"{lasting}; first: {first}" if panel.get("lasting") else f"{first}; lasting: {lasting}"
+    return f"{panel['dense']['needed']:,} / {panel['sparse']['needed']:,}"
 
 
 def _beside_published(figure: str, names: dict[str, str]) -> Rows:
@@ -49,7 +40,7 @@ def _beside_published(figure: str, names: dict[str, str]) -> Rows:
         model = ours["dense"]["model"]
         if theirs["model"] != model:
             model += f", standing in for {theirs['model']}"
-        ratios = f"{theirs['ratio']}x", _ratio(ours["ratio"], *ours["interval"])
+        ratios = f"{theirs['ratio']}x", with_interval(ours["ratio"], *ours["interval"])
         yield [names.get(title, title), model, *ratios, _counts(ours), theirs["comparable"]]
 
 
@@ -96,14 +87,6 @@ def rankings() -> Rows:
     return _beside_published("rankings", {})
 
 
-def both_protocols() -> Rows:
-    yield ["task", "mean ablation", "dense / sparse", "corrupt ablation", "dense / sparse"]
-    headline = _headline("explained_effect")
-    for title, chosen in headline["panels"].items():
-        both = chosen, headline["default_protocol"][title]
-        yield [title, *(c for p in both for c in (_ratio(p["ratio"], *p["interval"]), _counts(p)))]
-
-
 def protocols() -> Rows:
     yield [
         "ablation",
@@ -133,7 +116,7 @@ def prices() -> Rows:
 
 
 def traces() -> Rows:
-    columns = ["typical trace, dense", "typical trace, sparse", "ratio", "ranked once"]
+    columns = ["typical trace, dense", "typical trace, sparse", "ratio"]
     yield [
         "task",
         "prompts traced",
@@ -150,20 +133,17 @@ def traces() -> Rows:
             f"{row[side]:.1f} ({row[side + '_low']:.1f} to {row[side + '_high']:.1f})"
             for side in ("dense", "sparse")
         )
-        curve = headline["curves"][row["task"]]
-        counts = " / ".join(str(curve[side]["stays_from"]) for side in ("dense", "sparse"))
         yield [
             row["task"],
             f"{row['prompts']} of {prompts}",
             *sizes,
-            _ratio(row["ratio"], row["ratio_low"], row["ratio_high"]),
-            f"{counts}: {_ratio(curve['ratio'], *curve['interval'])}",
+            with_interval(row["ratio"], row["ratio_low"], row["ratio_high"]),
             *(f"{dense[k]:.1f} / {sparse[k]:.1f}" for k in ("places", "layers", "positions")),
         ]
 
 
 def _robustness_cells(row: dict[str, Any]) -> list[str]:
-    ratio = _ratio(row["ratio"], row["low"], row["high"])
+    ratio = with_interval(row["ratio"], row["low"], row["high"])
     pairs = (
         f"{row['dense' + suffix]:{form}} / {row['sparse' + suffix]:{form}}"
         for suffix, form in MEASURES.values()
@@ -223,7 +203,7 @@ def _stages(adapter: str) -> Rows:
         label = f"accuracy on `{task}` (dense {rows[-1][f'dense {task}']:.2f})"
         yield [label, *(f"{row[task]:.2f}" for row in rows)]
     if "ratio" in table:
-        ratios = (_ratio(row["ratio"], row["ratio_low"], row["ratio_high"]) for row in rows)
+        ratios = (with_interval(row["ratio"], row["ratio_low"], row["ratio_high"]) for row in rows)
         yield ["IOI ratio", *ratios]
 
 
@@ -330,7 +310,7 @@ def learned_800() -> Rows:
 
 
 def circuit_searches() -> Rows:
-    columns = ["first reaches 0.9", "stays from", "ratio", "error", "CPR", "CMD"]
+    columns = ["circuit edges needed", "ratio", "error", "CPR", "CMD"]
     yield ["task", "ranking", *columns]
     headline = _headline("circuits")
     rows, panels = headline["methods"], headline["panels"]
@@ -338,10 +318,9 @@ def circuit_searches() -> Rows:
         zip(rows[::2], rows[1::2], strict=True), key=lambda r: r[0]["task"]
     ):
         panel = panels.get(f"{dense['task']}, {dense['ranking']}") or panels[dense["task"]]
-        counts = (f"{dense[key]:,} / {sparse[key]:,}" for key in ("needed", "stays_from"))
-        scores = (f"{dense[key]:.2f} / {sparse[key]:.2f}" for key in columns[3:])
-        ratio = _ratio(panel["ratio"], *panel["interval"])
-        yield [dense["task"], dense["ranking"], *counts, ratio, *scores]
+        scores = (f"{dense[key]:.2f} / {sparse[key]:.2f}" for key in columns[2:])
+        ratio = with_interval(panel["ratio"], *panel["interval"])
+        yield [dense["task"], dense["ranking"], _counts(panel), ratio, *scores]
 
 
 def addition() -> Rows:
@@ -361,7 +340,7 @@ def addition() -> Rows:
             f"{dense['loss']:.4f} / {sparse['loss']:.4f}",
             f"{dense['accuracy']:.1%} / {sparse['accuracy']:.1%}",
             f"{size['dense']:.1f} / {size['sparse']:.1f}",
-            _ratio(size["ratio"], size["ratio_low"], size["ratio_high"]),
+            with_interval(size["ratio"], size["ratio_low"], size["ratio_high"]),
         ]
 
 

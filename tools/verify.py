@@ -10,18 +10,18 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 import sparse_circuits as sc
 import tables
-from sparse_circuits.analysis.patching import effects
 from sparse_circuits.models.loading import load_pair
 from sparse_circuits.models.sources import ADAPTERS, adapter_folder, base_of
 from sparse_circuits.report.claims import price
+from sparse_circuits.report.publishing import DEFINITIONS, read_record
 from sparse_circuits.results.curves import Comparison, Curve
+from sparse_circuits.results.intervals import interval_of, weights
 from sparse_circuits.results.ratios import ratio_table
 from sparse_circuits.storage.files import checksum, read_json
 from sparse_circuits.storage.texts import sentences
@@ -37,9 +37,18 @@ class Figure:
     """A figure's stored files."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name, self.record = folder, name, read_json(folder / f"{name}.json")
+        self.folder, self.name, self.record = folder, name, read_record(folder / f"{name}.json")
         self.headline, self.given = self.record["headline"], self.record["parameters"]
         self.table = pd.read_csv(folder / f"{name}.csv")
+
+    def follows(self, what: str, *definitions: str) -> bool:
+        """Whether the figure has today's `definitions`. If not, says that `what` is skipped."""
+        stored = self.record["definitions"]
+        changed = [name for name in definitions if stored[name] != DEFINITIONS[name]]
+        if changed:
+            old = "; ".join(f"{name}: {stored[name]}" for name in changed)
+            print(f"{self.name}: skipped {what}, for an earlier definition ({old}).")
+        return not changed
 
     def curves(self, panel: str, table: pd.DataFrame | None = None) -> list[pd.DataFrame]:
         """A panel's dense and sparse rows."""
@@ -60,9 +69,9 @@ class Figure:
         )
 
 
-def _curve(x: Any, rows: Any) -> Curve:
+def _curve(unit: str, x: Any, rows: Any) -> Curve:
     values = np.atleast_2d(rows)
-    return Curve("", "", np.array(x), values, np.arange(len(values)), len(values))
+    return Curve("", unit, np.array(x), values, np.arange(len(values)), len(values))
 
 
 def _against(figure: Figure, panel: str, result: Comparison[Any]) -> Iterator[Check]:
@@ -112,33 +121,48 @@ def derived(figure: Figure) -> Iterator[Check]:
             sizes = rows.pivot_table("size", "prompt", "model", sort=False).dropna()
             typical = np.exp(np.log(sizes).mean())[rows["model"].unique()]
             yield f"{stored['task']}, sizes", [stored["dense"], stored["sparse"]], typical
-    for panel, stored in figure.headline.get("panels", {}).items():
+            if figure.follows("its intervals", "interval"):
+                logs = np.log(sizes[rows["model"].unique()].to_numpy())
+                ends = np.exp(interval_of(weights(len(logs)) @ (logs[:, 0] - logs[:, 1])))
+                yield (
+                    f"{stored['task']}, interval",
+                    [stored["ratio_low"], stored["ratio_high"]],
+                    ends,
+                )
+    panels = figure.headline.get("panels", {})
+    if panels and figure.name != "head_statistics" and not figure.follows("its counts", "count"):
+        panels = {}
+    for panel, stored in panels.items():
         if figure.name == "head_statistics":
             layers = figure.table[figure.table["model"] == panel].groupby("layer")
             for column in ("input_skewness", "output_space"):
                 yield f"{panel}, {column}", stored[column], layers[column].mean()
             continue
         sides, level = [stored["dense"], stored["sparse"]], stored["threshold"]
-        counted = "stays_from" if stored.get("lasting") else "needed"
-        yield f"{panel}, ratio", stored["ratio"], sides[0][counted] / sides[1][counted]
+        yield f"{panel}, ratio", stored["ratio"], sides[0]["needed"] / sides[1]["needed"]
         for side, rows in zip(sides, figure.curves(panel), strict=True):
-            found = _curve(rows["x"], rows["mean"]).summary(level)
-            for key in ("needed", "stays_from"):
-                yield f"{panel}, {side['model']}, {key}", side[key], found[key]
+            curve = _curve(stored["unit"], rows["x"], rows["mean"])
+            needed = curve.needed(level, lasting=stored["lasting"])
+            yield f"{panel}, {side['model']}, needed", side["needed"], needed
         if figure.name in ("explained_effect", "rankings"):
             prompts = figure.prompts(panel)
             gains = [rows.iloc[:, -1].mean() for rows in prompts]
             yield f"{panel}, effect", [side["effect"] for side in sides], gains
-            curves = [_curve(r.columns, r / e) for r, e in zip(prompts, gains, strict=True)]
-            result = Comparison(panel, *curves, level, stored.get("lasting", False))
+            curves = [
+                _curve(stored["unit"], r.columns, r / e)
+                for r, e in zip(prompts, gains, strict=True)
+            ]
+            result = Comparison(panel, *curves, level, stored["lasting"])
             yield from _against(figure, panel, result)
-    is_whole = checksum(figure.folder / f"{figure.name}.csv") == figure.record["csv_sha256"]
+    table = f"{figure.name}.csv"
+    is_whole = checksum(figure.folder / table) == figure.record["files"][table]
     yield "the CSV is as it was written", True, is_whole
 
 
 def explained_effect(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     """Each pair's loss and density, each accuracy, and one prompt of each curve."""
-    given = figure.given
+    given, ablation = figure.given, figure.given.get("ablation", "corrupt")
+    has_curves = "mean" not in ablation or figure.follows("a fresh prompt of each curve", "mean")
     for prefix in ("", "second_") if given["second_dense"] else ("",):
         models = figure.models(prefix)
         cost = price(*models, None)
@@ -156,10 +180,10 @@ def explained_effect(figure: Figure, rng: np.random.Generator) -> Iterator[Check
                     stored[side]["accuracy"],
                     sc.score_task(model, task).accuracy,
                 )
-                # One prompt is run, but a mean ablation must still average over them all.
-                whole = effects.Patcher(model, task, ablation=given.get("ablation", "corrupt"))
-                with mock.patch.object(effects, "Ablation", return_value=whole.ablation):
-                    curve = sc.explained_effect(model, task[at], ranking=given["ranking"])
+                if not has_curves:
+                    continue
+                options = {"ranking": given["ranking"], "ablation": ablation, "force": True}
+                curve = sc.explained_effect(model, task[at], **options)
                 # Heads whose effects tie can swap places, so the two are compared on average.
                 error = (curve.by_prompt()[rows.columns].iloc[0] - rows.iloc[at]).abs().mean()
                 yield f"{what}, prompt {at}", 1, 1 + error / abs(stored[side]["effect"])
@@ -174,6 +198,8 @@ def _same_price(stored: dict[str, Any], found: dict[str, Any]) -> Iterator[Check
 
 def cumulative_mass(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     """Both panels in full."""
+    if not figure.follows("both fresh panels", "count", "interval"):
+        return
     given = figure.given
     prompts = sentences(given["texts"] or None, given["n_prompts"], given["seed"])
     dense, sparse = (sc.mediation(model, prompts) for model in figure.models())
@@ -199,23 +225,25 @@ def circuits(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
         ("dense", "sparse"), models, figure.curves(task.title), strict=True
     ):
         circuit = sc.load_circuit(figure.folder / f"circuits.{side}.json")
-        found = sc.evaluate_circuit(model, task[1::2], circuit).faithfulness
+        found = sc.evaluate_circuit(model, task[1::2], circuit, force=True).faithfulness
         yield f"the {side} circuit", rows["mean"][rows["x"] == len(circuit)], [found]
 
 
 def robustness(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     """The row of one other task, or of the only one, and the earlier model's count there."""
+    if not figure.follows("a fresh row", "count", "interval"):
+        return
     given, models = figure.given, figure.models()
     name = rng.choice([*given["tasks"][1:], *given.get("skills", [])] or given["tasks"])
     task = sc.load_task(str(name), models[0], given["n_prompts"], given["seed"])
-    result = sc.compare(*models, task, given["threshold"])
+    result = sc.compare(*models, task, given["threshold"], force=True)
     found = ratio_table({("", ""): result}).select_dtypes("number")
     rows = figure.table[figure.table["factor"].isin(["Reference", "Task"])]
     yield task.title, rows[rows["choice"] == task.title][found.columns], found
     for row in figure.headline.get("healing") or []:
         if row["choice"] == task.title and row["ratio"] is not None:
             earlier = sc.load_model(given["earlier"], base=models[0])
-            needed = sc.explained_effect(earlier, task).needed(given["threshold"])
+            needed = sc.explained_effect(earlier, task, force=True).needed(given["threshold"])
             yield f"{task.title}, the earlier model", row["earlier"], needed
 
 
@@ -224,21 +252,29 @@ def mechanism(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     prompt = [figure.given[name] for name in ("clean", "corrupt", "answer", "wrong_answer")]
     for model, stored in zip(figure.models(), figure.headline["typed"], strict=True):
         edges = pd.DataFrame(stored["places"], columns=["layer", "head", "query", "key"])
-        found = sc.trace(model, *prompt, edges=edges)
+        found = sc.trace(model, *prompt, edges=edges, force=True)
         yield model.name, [stored["edges"], stored["explained"]], [len(found), found.explained]
 
 
 def rankings(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     """The first task's circuit edges, under the shared ranking."""
+    if not figure.follows("a fresh panel", "count"):
+        return
     given, models = figure.given, figure.models()
     task = sc.load_task(given["tasks"][0], models[0], 2 * given["n_prompts"], given["seed"])
     first, others = task[: len(task) // 2], task[len(task) // 2 :]
     options = {"ranking": "shared", "ablation": given["edge_ablation"], "grid": given["grid"]}
     found = sc.compare(
-        *models, others, given["threshold"], over="circuit-edges", fit_on=first, **options
+        *models,
+        others,
+        given["threshold"],
+        over="circuit-edges",
+        fit_on=first,
+        force=True,
+        **options,
     )
     stored = figure.headline["panels"][f"{task.title}, circuit edges, shared"]
-    yield task.title, [stored[side]["stays_from"] for side in ("dense", "sparse")], found.counts
+    yield task.title, [stored[side]["needed"] for side in ("dense", "sparse")], found.counts
 
 
 def addition(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
@@ -289,9 +325,7 @@ if __name__ == "__main__":
     parser.add_argument("--figures", type=Path, default=tables.ROOT / "figures")
     parser.add_argument("--seed", type=int, default=0, help="chooses the sample")
     args = parser.parse_args()
-    warnings.filterwarnings(
-        "ignore", ".*(cannot do|carry none of|nothing to explain)"
-    )  # of a single prompt
+    warnings.filterwarnings("ignore", ".*cannot do")  # of a single prompt
     wrong = [f"{page.name}: a table differs from the results." for page in tables.outdated()]
     wrong += failures(args.figures, args.seed)
     wrong += skill_failures(ADAPTERS, args.seed)

@@ -19,7 +19,6 @@ from .analysis.weights.statistics import head_statistics as head_statistics
 from .errors import InputError as InputError
 from .models.loading import load_model as load_model
 from .plots import plot as plot
-from .report.costs import cost as cost
 from .report.study import Study as Study
 from .results.graph import load_circuit as load_circuit
 from .tasks.loading import load_task as load_task

@@ -2,13 +2,17 @@
 
 import argparse
 import contextlib
+import io
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from . import __version__
-from .errors import InputError, NotebookError
+from .errors import InputError, NotebookError, refuse_unless
+
+RUNS = "runs"  # holds a new folder for each command that is given no --out
 
 
 def _figures(args: argparse.Namespace) -> None:
@@ -16,15 +20,15 @@ def _figures(args: argparse.Namespace) -> None:
 
     planned = plan(args.names, args.preset, args.out, args.parameter)
 
-    from .report import costs, runner
+    from .report import needs, runner
     from .storage.files import writable_folder
 
     if args.dry_run:
-        print(costs.describe(planned))
+        print(needs.describe_plan(planned))
         return
     for parameters in planned.values():
         writable_folder(parameters["out"])
-    costs.check_feasible(planned)
+    needs.check_feasible(planned)
     for name, parameters in planned.items():
         runner.execute(name, parameters)
 
@@ -33,6 +37,7 @@ def _sparsify(args: argparse.Namespace) -> None:
     from .models.loading import load_model
     from .progress import say
     from .storage.files import writable_folder
+    from .training.folder import read_run, resumed_settings
     from .training.loop import Options
     from .training.recipe import make_recipe
     from .training.sparsify import train_stage
@@ -46,13 +51,13 @@ def _sparsify(args: argparse.Namespace) -> None:
         settings[key] = text
         with contextlib.suppress(ValueError):
             settings[key] = json.loads(text)
-    make_recipe(settings)
+    make_recipe(resumed_settings(read_run(Path(args.out).expanduser()), settings))
     if args.recipe and settings:
         raise InputError("--recipe sets everything. Copy its file and edit that, or leave it out.")
     stages = read_stages(args.recipe) if args.recipe else None
     options = {k: v for k in vars(Options()) if (v := getattr(args, k)) is not None}
     if args.dry_run:
-        from .report.costs import describe_training
+        from .report.needs import describe_training
 
         record = stages or {"stages": [settings], "options": {}}
         record["options"] |= options
@@ -78,72 +83,93 @@ def _task(args: argparse.Namespace, model: Any) -> Any:
 
     options = {"metric": args.metric, "columns": dict(args.column), "bos": not args.no_bos}
     options |= {"answer_tokens": args.answer_tokens, "skip_invalid": args.skip_invalid}
+    options |= {"force": args.force}
     return load_task(args.task, model, args.n, args.seed, **options)
 
 
 def _check(args: argparse.Namespace) -> None:
     from .analysis.scoring import score_task
     from .models.loading import load_model
-    from .report.claims import accept
 
     model = load_model(args.model, **_loading(args))
     scores = score_task(model, _task(args, model))
     print(f"pairs:          {len(scores.clean)}\naccuracy:       {scores.accuracy:.3f}")
     print(f"clean metric:   {scores.clean.mean():.4f}\ncorrupt metric: {scores.corrupt.mean():.4f}")
-    accept(scores, args.force)
+    refuse_unless(
+        args.force, scores.doubts or [*filter(None, [scores.nothing_to_explain("corrupt")])]
+    )
+
+
+def _prepare_output(args: argparse.Namespace, name: str) -> Path:
+    """The folder of `--out`, or the one in which a new folder will be made."""
+    from .report.publishing import check_free
+    from .storage.files import writable_folder
+
+    folder = writable_folder(args.out or RUNS)
+    if args.out:
+        check_free(folder, name)
+    return folder
+
+
+def _output(args: argparse.Namespace, command: str) -> tuple[Path, dict[str, Any]]:
+    """Where the finished figure goes, and the parameters to record with it."""
+    from .storage.files import new_folder
+
+    folder = Path(args.out).expanduser() if args.out else new_folder(RUNS, command)
+    return folder, {key: value for key, value in vars(args).items() if key != "run"}
 
 
 def _compare(args: argparse.Namespace) -> None:
     import pandas as pd
 
     from . import ranks
-    from .errors import check_share
+    from .analysis.comparing import compare
+    from .checks import Share, validated
     from .models.loading import load_pair
-    from .plots.curves import explained_effect_figure
+    from .plots import plot
     from .report import claims, publishing
-    from .storage.files import writable_folder
 
-    check_share("--threshold", args.threshold)
-    out = writable_folder(args.out)
-    cache = args.cache or out / "cache"
+    validated(Share, args.threshold, "--threshold")
+    folder = _prepare_output(args, "explained_effect")
+    cache = args.cache or folder / "cache"
     models = load_pair(args.model_a, args.model_b, **_loading(args))
-    options = {k: getattr(args, k) for k in ("threshold", "ranking", "ablation", "grid", "seed")}
-    result = claims.checked_compare(
-        *models, _task(args, models[0]), args.force, cache=cache, **options
-    )
+    names = ("threshold", "ranking", "ablation", "grid", "seed", "force")
+    options = {name: getattr(args, name) for name in names}
+    result = compare(*models, _task(args, models[0]), cache=cache, **options)
     price = {"text": "The loss was not measured."} if args.no_loss else claims.price(*models, cache)
-    figure = explained_effect_figure([result], claims.explained_caption([result], [price["text"]]))
+    if not ranks.is_first():
+        return
+    figure = plot([result], caption=claims.explained_caption([result], [price["text"]]))
     headline = {"panels": {result.title: result.summary() | {"price": price}}}
-    parameters = {key: value for key, value in vars(args).items() if key != "run"}
+    out, parameters = _output(args, "compare")
     sources = [publishing.provenance(model) for model in models]
     publishing.publish(
         "explained_effect", out, figure, result.to_frame(), headline, parameters, sources
     )
-    if ranks.is_first():
-        table = pd.DataFrame([curve.summary(args.threshold) for curve in result.curves])
-        print(table.round(3).to_string(index=False), result, price["text"], sep="\n")
-        for curve in result.curves:
-            heads = curve.heads(args.threshold).itertuples()
-            named = ", ".join(f"{h.layer}.{h.head} ({h.share:.0%})" for h in heads)
-            print(f"Heads of {curve.model}, with the share of prompts that keep each: {named}")
-        print(f"Wrote {out / 'explained_effect'}.*")
+    table = pd.DataFrame([curve.summary(args.threshold) for curve in result.curves])
+    print(table.round(3).to_string(index=False), result, price["text"], sep="\n")
+    for curve in result.curves:
+        heads = curve.heads(args.threshold).itertuples()
+        named = ", ".join(f"{h.layer}.{h.head} ({h.share:.0%})" for h in heads)
+        print(f"Heads of {curve.model}, with the share of prompts that keep each: {named}")
+    print(f"Wrote {out / 'explained_effect'}.*")
 
 
 def _trace(args: argparse.Namespace) -> None:
     from .analysis.tracing.trace import trace
     from .models.loading import load_model
     from .report import publishing
-    from .storage.files import writable_folder
-    from .tasks.loading import typed_pair
 
-    out, traces, sources = writable_folder(args.out), [], []
+    _prepare_output(args, "trace")
+    pair = args.clean, args.corrupt, args.answer, args.wrong_answer
+    options = {name: getattr(args, name) for name in ("threshold", "ablation", "force")}
+    traces, sources = [], []
     for name in args.models:
         model = load_model(name, **_loading(args))
-        task = typed_pair(model, args.clean, args.corrupt, args.answer, args.wrong_answer)
-        traces.append(trace(model, task, threshold=args.threshold, ablation=args.ablation))
+        traces.append(trace(model, *pair, **options))
         sources.append(publishing.provenance(model))
         print(traces[-1], traces[-1].edges.head(12).round(3).to_string(index=False), sep="\n")
-    parameters = {key: value for key, value in vars(args).items() if key != "run"}
+    out, parameters = _output(args, "trace")
     publishing.publish_traces("trace", out, traces, parameters, sources)
     print(f"Wrote {out / 'trace'}.*")
 
@@ -211,7 +237,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--preset", default="quick", help="quick, full or paper")
     add("--out", metavar="DIR", help="output folder (default: the preset's)")
     add("-p", "--parameter", metavar=("KEY", "VALUE"), help="set a notebook parameter", **pair)
-    add("--dry-run", action="store_true", help="only estimate arithmetic, memory and time")
+    add("--dry-run", action="store_true", help="only list the work, and each model's memory")
 
     add = command(_sparsify, "post-train a model; the same command resumes", loading)
     add("model", metavar="MODEL")
@@ -248,8 +274,8 @@ def _parser() -> argparse.ArgumentParser:
     add("model_a", metavar="MODEL_A")
     add("model_b", metavar="MODEL_B")
     add("--task", metavar="NAME_OR_FILE", required=True)
-    add("--out", metavar="DIR", default="runs/compare")
-    add("--cache", metavar="DIR", help="where results are saved as they come (default: OUT/cache)")
+    add("--out", metavar="DIR", help="default: a new folder, runs/compare-N")
+    add("--cache", metavar="DIR", help="for results as they come (default: OUT/cache, runs/cache)")
     add("--threshold", type=float, default=0.9)
     add("--ranking", default="per-prompt", help="per-prompt, signed, iterative, random or gradient")
     add("--ablation", default="corrupt", help="corrupt, mean, position-mean or zero")
@@ -264,7 +290,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--wrong-answer", help="default: the corrupt prompt's top token")
     add("--threshold", type=float, default=0.9)
     add("--ablation", default="corrupt", help="corrupt, or zero for the whole computation")
-    add("--out", metavar="DIR", default="runs/trace")
+    add("--out", metavar="DIR", help="default: a new folder, runs/trace-N")
+    add("--force", action="store_true", help="go on even if the corrupt prompt keeps the answer")
 
     add = command(_check, "read a task and score a model on it", using, reading)
     add("task", metavar="NAME_OR_FILE")
@@ -277,6 +304,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):  # a prompt may have letters that a console lacks
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
 
     from .progress import show_warnings_plainly

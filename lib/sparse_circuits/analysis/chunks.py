@@ -13,18 +13,18 @@ import torch
 import transformers
 
 from .. import ranks
+from ..checks import PathLike
 from ..errors import InputError
-from ..models.hardware import in_batches, matmul_flops
+from ..models.hardware import in_batches
 from ..models.model import Model
-from ..progress import bar, duration, say
-from ..storage.files import PathLike, writable_folder
+from ..progress import bar
+from ..storage.files import writable_folder
 from ..storage.tensors import read_tensors, write_tensors
 from ..tasks.task import Task
 
 Item = TypeVar("Item")
 Arrays = dict[str, np.ndarray]
 
-LONG = 10  # seconds, from which an estimate is printed first
 NOT_COMPUTING = ("plots", "report", "cli.py")
 
 
@@ -76,11 +76,6 @@ class Store:
             write_tensors(self.folder / self._name(item), tensors)
 
 
-def announce(what: str, model: Model, flops: float) -> None:
-    if flops > 1e11 and (seconds := flops / (0.7 * matmul_flops(model.device))) >= LONG:
-        say(f"{what}: about {duration(seconds)}.")
-
-
 def map_items(
     what: str,
     model: Model,
@@ -88,12 +83,11 @@ def map_items(
     work: Callable[[Sequence[Item]], list[Arrays]],
     *,
     chunk: int,
-    passes: float,
     method: object,
     task: Task | None = None,
     cache: PathLike | None,
 ) -> list[Arrays]:
-    """`work` on every item, each of which costs as much as `passes` tokens do in the blocks.
+    """`work` on every item.
 
     The reprs of `method` and of an item must hold all that `work` uses, but for the task's metric.
     """
@@ -102,7 +96,6 @@ def map_items(
     def share(mine: Sequence[Item]) -> list[Arrays]:
         done = {index: found for index, item in enumerate(mine) if (found := store.get(item))}
         todo = [index for index in range(len(mine)) if index not in done]
-        announce(what, model, passes * model.flops_per_token * len(todo))
         batches = in_batches(lambda part: work([mine[i] for i in todo[part]]), len(todo), chunk)
         waiting = iter(todo)
         with bar(None, what, total=len(todo), smoothing=0) as progress:

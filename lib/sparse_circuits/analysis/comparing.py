@@ -1,14 +1,15 @@
 """`compare`: how many parts a dense and a sparse model each need for the same prompts."""
 
-from typing import Any
+from typing import Any, Literal
 
-from ..errors import check_choice
+from ..checks import PathLike, Share
 from ..models.model import Model, check_same_tokens
 from ..results.curves import Comparison
 from ..tasks.task import Task, check_fit
 from .circuits.curve import circuit_edge_curve
 from .entry import analysis
-from .patching.explained import explained_effect, explained_flops
+from .patching.explained import explained_effect
+from .scoring import check_able
 from .tracing.curve import attention_edge_curve
 
 CURVES: dict[str, Any] = {
@@ -18,31 +19,28 @@ CURVES: dict[str, Any] = {
 }
 
 
-def _flops(size: Any, tokens: float, over: str = "heads", **options: Any) -> float:
-    return (
-        explained_flops(size, tokens, **options) if over == "heads" else 60 * tokens * size.blocks
-    )
-
-
-@analysis(_flops)
+@analysis
 def compare(
     dense: Model,
     sparse: Model,
     task: Task,
-    threshold: float = 0.9,
+    threshold: Share = 0.9,
     *,
-    over: str = "heads",
+    over: Literal["heads", "attention-edges", "circuit-edges"] = "heads",
+    lasting: bool = False,
+    force: bool = False,
+    cache: PathLike | None = None,
     **options: Any,
 ) -> Comparison[Any]:
     """Two models' explained-effect curves. `options` are those of `explained_effect`.
 
-    Heads are counted where a curve first reaches `threshold`. The curves of edges are rougher, so
-    those are counted from where it stays there.
+    `lasting` counts from where a curve stays above `threshold`.
     """
-    check_choice("value of over=", over, CURVES)
     check_same_tokens(dense, sparse)
     check_fit(sparse, task)
+    check_able(sparse, task, force, cache)  # before the long work on the dense model
     if over != "heads":
         options.pop("seed", None)  # no ranking of edges is random
-    curves = (CURVES[over](m, task, threshold=threshold, **options) for m in (dense, sparse))
-    return Comparison(task.title, next(curves), next(curves), threshold, lasting=over != "heads")
+    options |= {"threshold": threshold, "force": force, "cache": cache}
+    curves = (CURVES[over](model, task, **options) for model in (dense, sparse))
+    return Comparison(task.title, next(curves), next(curves), threshold, lasting)

@@ -3,18 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 
-from ..errors import InputError, check_choice, check_share
+from ..checks import Number, PathLike, Share, Whole, validated
+from ..errors import InputError
 from ..models.families import describe
 from ..models.gates import RandomGate, ThresholdGate
 from ..models.model import Model, sharing_weights
-from ..results.quality import Quality
-from ..storage.files import PathLike
+from ..results.quality import SHORT, Quality
 from ..storage.texts import read_texts
 from .entry import analysis
 from .quality import measure
+
+TOLERANCE = 0.02  # of the level that is asked for
+ROUNDS = 18  # of bisection
 
 
 def _check(dense: Model) -> None:
@@ -28,16 +33,25 @@ def _on_sample(model: Model, every: int, cache: PathLike | None) -> Quality:
 
 
 def _bisect(
-    make: Callable[[float], Model], reached: Callable[[Model], float], start: float, end: float
+    make: Callable[[float], Model],
+    level_of: Callable[[Model], float],
+    level: float,
+    start: float,
+    end: float,
 ) -> Model:
-    """The model at which `reached`, which rises from `start` to `end`, is within 2% of 1."""
-    for _ in range(14):
+    """The model whose level, which rises from `start` to `end`, is within 2% of `level`."""
+    nearest = math.inf
+    for _ in range(ROUNDS):
         middle = (start + end) / 2
-        share = reached(model := make(middle))
-        if abs(share - 1) < 0.02:
-            break
-        start, end = (middle, end) if share < 1 else (start, middle)
-    return model
+        found = level_of(model := make(middle))
+        if abs(found / level - 1) < TOLERANCE:
+            return model
+        nearest = min(nearest, found, key=lambda other: abs(other - level))
+        start, end = (middle, end) if found < level else (start, middle)
+    raise InputError(
+        f"No control of this kind has the level {level:g}. The nearest has {nearest:.3g}, so ask "
+        "for that."
+    )
 
 
 def with_threshold(dense: Model, threshold: float) -> Model:
@@ -49,21 +63,28 @@ def with_threshold(dense: Model, threshold: float) -> Model:
 def threshold_control(dense: Model, density: float, cache: PathLike | None = None) -> Model:
     """`with_threshold`, at the threshold that gives `density` on a part of the evaluation text."""
     _check(dense)
-    check_share("density", density)
     return _bisect(
         lambda logit: with_threshold(dense, 1 / (1 + math.exp(-logit))),
-        lambda control: _on_sample(control, 12, cache).density / density,
+        lambda control: _on_sample(control, 12, cache).density,
+        density,
         start=16,
-        end=-12,
+        end=-40,
     )
 
 
-def random_control(dense: Model, density: float, seed: int = 0) -> Model:
+def random_control(dense: Model, density: float, seed: Whole = 0) -> Model:
     """Open a fixed random share `density` of the attention edges."""
     _check(dense)
-    check_share("density", density)
     rng = torch.Generator().manual_seed(seed)
-    gates = [RandomGate(dense.shape[1], density, rng) for _ in dense.network.blocks]
+    draws = torch.rand(*dense.shape, RandomGate.PERIOD, RandomGate.PERIOD, generator=rng)
+    counted = draws[(..., *torch.tril_indices(SHORT, SHORT))].flatten()  # where density is stated
+    wanted = density * len(counted)
+    if abs(round(wanted) / wanted - 1) >= TOLERANCE:
+        raise InputError(
+            f"A density of {density:g} is {wanted:.2g} attention edges on {SHORT} tokens, which no "
+            "mask can have. Ask for a higher one."
+        )
+    gates = [RandomGate(chosen) for chosen in draws <= counted.kthvalue(round(wanted)).values]
     return replace(dense, name="Random mask", _network=dense.network.with_gates(gates))
 
 
@@ -79,26 +100,35 @@ def with_noise(dense: Model, scale: float, seed: int) -> Model:
     return noisy
 
 
-def noise_control(dense: Model, gap: float, seed: int = 0, cache: PathLike | None = None) -> Model:
+def noise_control(
+    dense: Model, gap: float, seed: Whole = 0, cache: PathLike | None = None
+) -> Model:
     """`with_noise`, at the scale that costs `gap` nats on a part of the evaluation text."""
     _check(dense)
-    if gap <= 0:  # there is no damage to match
+    if gap == 0:  # there is no damage to match
         return with_noise(dense, 0.0, seed)
     before = _on_sample(dense, 4, cache).loss
     return _bisect(
         lambda log_scale: with_noise(dense, math.exp(log_scale), seed),
-        lambda control: (_on_sample(control, 4, cache).loss - before) / gap,
-        start=-5,
+        lambda control: _on_sample(control, 4, cache).loss - before,
+        gap,
+        start=-11,
         end=1,
     )
 
 
-@analysis(lambda size, tokens: 100 * 64 * (size.blocks + size.unembedding))
+@analysis
 def control(
-    dense: Model, kind: str, level: float, seed: int = 0, *, cache: PathLike | None = None
+    dense: Model,
+    kind: Literal["threshold", "random", "noise"],
+    level: Annotated[Number, Field(ge=0)],
+    seed: Whole = 0,
+    *,
+    cache: PathLike | None = None,
 ) -> Model:
     """A "threshold" or "random" mask of density `level`, or "noise" that costs `level` nats."""
-    check_choice("control", kind, ["threshold", "random", "noise"])
+    if kind != "noise":
+        validated(Share, level, "A mask's density")
     if kind == "threshold":
         return threshold_control(dense, level, cache)
     if kind == "random":

@@ -4,13 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..errors import check_count
-from ..results.curves import ROUNDING
+from ..results.counts import loose_crossings
 
 
 def geometric(most: int, points: int) -> np.ndarray:
     """0, then about `points` whole numbers from 1 to `most`."""
-    check_count("grid", points, least=3)
     return np.union1d([0], np.geomspace(1, max(1, most), points).round().astype(int))
 
 
@@ -20,18 +18,15 @@ def refined(
     measure: Callable[[np.ndarray], np.ndarray],
     threshold: float,
     points: int,
-    lasting: bool = False,
+    within: float = 0.0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Add columns to `values` [prompt, len(x)] until neighbours bracket the mean's crossing.
+    """Add columns to `values` [prompt, len(x)] until neighbours bracket each crossing of the mean.
 
-    The `lasting` crossing is the one after which the mean stays, and is bracketed to within 5%.
+    A bracket is also narrow enough once its ends differ by a share `within`.
     """
-    while True:
-        reached = values.mean(0) >= threshold - ROUNDING
-        reached = np.logical_and.accumulate(reached[::-1])[::-1] if lasting else reached
-        at = max(1, int(reached.argmax()))
-        between = np.setdiff1d(np.linspace(x[at - 1], x[at], points).round().astype(int), x)
-        if not len(between) or (lasting and x[at] <= 1.05 * x[at - 1]):
-            return x, values
-        x = np.insert(x, at, between)
-        values = np.hstack([values[:, :at], measure(between), values[:, at:]])
+    while len(loose := loose_crossings(x, values.mean(0), threshold, within)):
+        between = np.linspace(x[loose], x[loose + 1], points).round().astype(int)
+        between = np.setdiff1d(between, x)
+        x, order = np.unique(np.append(x, between), return_index=True)
+        values = np.hstack([values, measure(between)])[:, order]
+    return x, values

@@ -25,7 +25,10 @@ class Judge:
         self.metric, self.pairs, self.unembed = task.scorer, pairs, unembed
         self.clean = [logits[CLEAN] for logits in self._logits(states)]
         # [pair, 3]: the clean metric, the corrupt metric, and whether the clean run is right.
-        self.baseline = torch.cat([self(states), self.is_right(states[:, :1])], 1)
+        right = self.is_right(states[:, :1])
+        if self.metric.peaks_on_clean:  # the clean run is always like itself, which says nothing
+            right = torch.full_like(right, torch.nan)
+        self.baseline = torch.cat([self(states), right], 1)
 
     def _logits(self, states: Tensor) -> Sequence[Tensor]:
         wanted = [self.metric.columns(pair) for pair in self.pairs]

@@ -13,7 +13,7 @@ the query) . (the source's contribution to that head's value at the key): one pa
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..checks import PathLike
 from ..errors import InputError
 from ..models import norms
 from ..models.attention import ungrouped
@@ -31,10 +32,9 @@ from ..models.network import Network
 from ..models.sites import Tape
 from ..results.curves import Curve
 from ..results.mass import Link, Mass
-from ..storage.files import PathLike
 from ..storage.texts import read_texts
 from .chunks import Arrays, as_array, map_items
-from .entry import analysis, passes
+from .entry import analysis
 
 TARGETS, SOURCES = 4, 3
 EVERY_INDEX = 4096  # the curve has every index up to here, and steps of 1% beyond
@@ -173,21 +173,18 @@ def _link(model: Model, ids: Sequence[int], found: Arrays, index: int) -> Link:
     layer, neuron = found["targets"][index].tolist()
     source, target = tuple(found["sources"][index].tolist()), (layer, len(ids) - 1, neuron)
     strength = float(found["strengths"][index])
-    return Link(model.name, model.pieces(ids), source, target, strength, edges[shares != 0])
+    return Link(model.name, model.labels(ids), source, target, strength, edges[shares != 0])
 
 
-@analysis(passes(16))
-def mediation(
-    model: Model, prompts: Iterable[str] | PathLike, *, cache: PathLike | None = None
-) -> Mass:
+@analysis
+def mediation(model: Model, prompts: Any, *, cache: PathLike | None = None) -> Mass:
     """The cumulative mass of up to 12 links in each prompt, by attention edge and by head."""
     network = model.network
     model.check_additive("Mediation")
-    encoded = [model.encode(text) for text in read_texts(prompts)]
+    encoded = [model.prompt_ids(text) for text in read_texts(prompts)]
     if not encoded or network.shape[0] < 2:
         raise InputError("Mediation needs at least one prompt, and a model of at least two layers.")
     for number, ids in enumerate(encoded, 1):
-        model.check_length(len(ids))
         needed = BYTES_PER_PAIR * math.prod(model.shape) * len(ids) ** 2
         check_room(f"Prompt {number}", needed, model.device, "Use shorter prompts.")
         if len(ids) < 3:
@@ -201,7 +198,6 @@ def mediation(
         encoded,
         lambda chunk: [_summarise(network, ids) for ids in chunk],
         chunk=1,
-        passes=8 * max(map(len, encoded)),
         method="mediation",
         cache=cache,
     )

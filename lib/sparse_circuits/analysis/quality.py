@@ -5,7 +5,7 @@ reads only: a closed key still enters the softmax, and so rescales the open ones
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,11 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from ..errors import InputError, check_count
+from ..checks import Length, PathLike
+from ..errors import InputError
 from ..models.hardware import batch_size
 from ..models.model import Model
 from ..results.quality import SHORT, Quality
-from ..storage.files import PathLike
 from ..storage.texts import LONG_EVALUATION, read_texts
 from .chunks import Arrays, as_array, map_items
 from .entry import analysis
@@ -51,12 +51,12 @@ def _rows(model: Model, texts: Any, context: int | None) -> list[list[int]]:
     return rows
 
 
-@analysis(lambda size, tokens: tokens * (size.blocks + size.unembedding))
+@analysis
 def measure(
     model: Model,
-    texts: Iterable[str] | PathLike | None = None,
+    texts: Any = None,
     *,
-    context: int | None = None,
+    context: Length | None = None,
     cache: PathLike | None = None,
 ) -> Quality:
     """Loss and density on one BOS token and the first `context - 1` tokens of each text.
@@ -66,7 +66,6 @@ def measure(
     trained length.
     """
     if context is not None:
-        check_count("context", context, least=2)
         model.check_window(context)
     network, rows = model.network, _rows(model, texts, context)
     lengths = np.array([len(row) for row in rows])
@@ -91,7 +90,6 @@ def measure(
         rows,
         work,
         chunk=batch_size(model.device, longest * (8 * model.vocab + 24 * model.shape[1] * longest)),
-        passes=longest * (1 + 2 * network.unembedding.numel() / model.flops_per_token),
         method="measure",
         cache=cache,
     )

@@ -4,30 +4,30 @@ A skill's effect is the mean of the metric on its clean prompts minus that on it
 """
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
+from ..checks import Count, PathLike, Whole
 from ..errors import InputError, check_choice
 from ..models.model import Model, check_same_tokens
 from ..progress import say
-from ..storage.files import DATA, PathLike, read_json
+from ..storage.files import read_data
 from ..tasks.loading import load_task
 from .entry import analysis
 from .scoring import score_task
 
-GROUPS = read_json(DATA / "skills.json")
+GROUPS = read_data("skills.json")
 SKILLS = GROUPS["can_be_rehearsed"] + GROUPS["for_choosing"] + GROUPS["held_back"]
 
 
-@analysis(lambda size, tokens: 2 * len(SKILLS) * tokens * size.blocks)
+@analysis
 def skills(
     model: Model,
     dense: Model | None = None,
-    names: Sequence[str] = tuple(SKILLS),
-    n: int = 64,
-    seed: int = 0,
+    names: str | list[str] | tuple[str, ...] = tuple(SKILLS),
+    n: Count = 64,
+    seed: Whole = 0,
     *,
     cache: PathLike | None = None,
 ) -> pd.DataFrame:
@@ -36,7 +36,7 @@ def skills(
     if dense is not None:
         check_same_tokens(model, models.setdefault("dense_", dense))
     rows = []
-    for name in names:
+    for name in [names] if isinstance(names, str) else names:
         check_choice("skill", name, SKILLS)
         try:
             task = load_task(name, model, n, seed)
@@ -54,5 +54,7 @@ def skills(
             row[f"{prefix}accuracy"] = scores.accuracy
             row[f"{prefix}effect"] = float((scores.clean - scores.corrupt).mean())
         rows.append(row)
+    if not rows:
+        raise InputError(f"There is no skill to score on {model.name}. Name one that it can do.")
     table = pd.DataFrame(rows)
     return table if dense is None else table.assign(kept=table["effect"] / table["dense_effect"])

@@ -7,12 +7,14 @@ peft or transformers looks for, so neither can load one by mistake and leave the
 import copy
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
-from ..errors import InputError, check_choice
+from ..checks import Count, Number, validated
+from ..errors import InputError
 from ..storage.files import check_version, checksum, read_json, write_json
 from ..storage.tensors import read_tensors, write_tensors
 from .block import weight
@@ -21,6 +23,7 @@ from .network import Network
 
 VERSION = 1
 CARD, WEIGHTS = "card.json", "weights.safetensors"
+Rank = Annotated[Count, Field(le=4096)]
 
 
 class Update(nn.Module):
@@ -74,7 +77,6 @@ class Adapter(nn.Module):
         self, network: Network, gate: str, gate_bias: float, rank: int | None, seed: int = 0
     ) -> None:
         super().__init__()
-        check_choice("gate", gate, ["budget", "paper"])
         rng = torch.Generator().manual_seed(seed)
         heads = network.shape[1]
         self.gates: Any = nn.ModuleList(
@@ -125,25 +127,44 @@ def save_adapter(folder: Path, adapter: Adapter, card: dict[str, Any]) -> None:
     write_json(folder / CARD, {"version": VERSION, **card, "sha256": checksum(folder / WEIGHTS)})
 
 
+class _Base(BaseModel):
+    source: str
+    revision: str | None
+    fingerprint: str
+
+
+class _Recipe(BaseModel):
+    context: Count
+
+
+class _Stage(BaseModel):
+    recipe: _Recipe
+    longest: Count | None = None
+
+
+class _Card(BaseModel):
+    """What loading an adapter relies on."""
+
+    base: _Base
+    gate: Literal["budget", "paper"]
+    gate_bias: Number
+    rank: Rank | None
+    stages: list[_Stage]
+    sha256: str
+
+
 def read_card(folder: Path) -> dict[str, Any]:
     card = read_json(folder / CARD)
     check_version(card, VERSION, folder / CARD)
-    match card:
-        case {
-            "base": {"source": str(), "revision": str() | None, "fingerprint": str()},
-            "gate": str(),
-            "gate_bias": int() | float(),
-            "rank": int() | None,
-            "stages": [*stages],
-            "sha256": str(),
-        } if all(isinstance(s, dict) and "context" in s.get("recipe", ()) for s in stages):
-            return card
-    raise InputError(f"{folder / CARD} lacks a field, or has one of the wrong type. Restore it.")
+    validated(_Card, card, folder / CARD)
+    return card
 
 
 def trained_length(card: dict[str, Any]) -> int | None:
     """Tokens in the longest row of any stage."""
-    lengths = (stage.get("longest", stage["recipe"]["context"]) for stage in card.get("stages", []))
+    lengths = (
+        stage.get("longest") or stage["recipe"]["context"] for stage in card.get("stages", [])
+    )
     return max(lengths, default=None)
 
 

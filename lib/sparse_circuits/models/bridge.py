@@ -9,10 +9,21 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from ..errors import InputError
-from .attention import Layout, gated_pattern
+from .attention import Layout, gated_pattern, ungrouped
 from .block import Block
 from .gates import HIDDEN
 from .network import Network
+
+
+def _watch(point: Any, keep: Callable[[Tensor], None]) -> None:
+    """Show `keep` what leaves a hook point, once every hook that a user adds has had its turn."""
+
+    class Watched(type(point)):  # type: ignore[misc]
+        def __call__(self, value: Tensor) -> Tensor:
+            keep(value := super().__call__(value))
+            return value
+
+    point.__class__ = Watched
 
 
 class GateHooks:
@@ -20,21 +31,41 @@ class GateHooks:
 
     def __init__(self, block: Block, check_length: Callable[[int], None]) -> None:
         assert block.gate is not None
-        self.gate, self.norm, self.check_length = block.gate, block.norm1, check_length
+        self.gate, self.check_length = block.gate, check_length
+        self.norm = block.norm1  # our own: compatibility mode takes the gain out of theirs
+        self.seen: dict[str, Tensor] = {}
         self.key_term: Tensor | None = None
 
-    def read_input(self, resid: Tensor, hook: Any) -> None:
-        self.x = self.norm(resid)  # our own norm: compatibility mode takes the gain out of theirs
+    def attach(self, layer: Any) -> None:
+        points = {
+            "resid": layer.ln1.hook_in,
+            "query": getattr(layer.attn, "hook_q_input", None),
+            "key": getattr(layer.attn, "hook_k_input", None),
+            "both": getattr(layer.attn, "hook_attn_in", None),
+            "scores": layer.attn.hook_attn_scores,
+        }
+        for name, point in points.items():
+            if point is not None:
+                _watch(point, functools.partial(self.seen.__setitem__, name))
 
-    def read_scores(self, scores: Tensor, hook: Any) -> None:
-        self.scores = scores
+    def _term(self, side: str, term: Callable[[Tensor], Tensor | None]) -> Tensor | None:
+        """[batch, pos, head], from what the queries or the keys really read."""
+        inputs = self.seen.get(side, self.seen.get("both", self.seen["resid"]))
+        found = term(self.norm(inputs))
+        if found is None or inputs.ndim == 3:
+            return found
+        # Each head, or each group that shares a key, had an input of its own.
+        return ungrouped(found, found.shape[-1]).diagonal(0, -2, -1)
 
     def close_edges(self, pattern: Tensor, hook: Any) -> Tensor:
-        exact = self.scores.to(torch.promote_types(self.scores.dtype, torch.float32))
+        scores = self.seen["scores"]
+        exact = scores.to(torch.promote_types(scores.dtype, torch.float32))
         visible = exact > HIDDEN
         queries, keys = exact.shape[-2:]
         self.check_length(int(visible[:, 0].any(1).sum(-1).max()))
-        key_term = self.gate.key_term(self.x)
+        query_term = self._term("query", self.gate.query_term)
+        key_term = self._term("key", self.gate.key_term)
+        self.seen.clear()
         if key_term is not None and keys > queries:
             if self.key_term is None or self.key_term.shape[:2] != (len(exact), keys - queries):
                 raise InputError(
@@ -46,8 +77,7 @@ class GateHooks:
         # Positions count from a row's first real token, so that left padding changes nothing.
         positions = (visible.any(2)[:, 0].cumsum(-1) - 1).clamp(min=0)
         layout = Layout(positions[:, -queries:], positions, visible)
-        terms = (self.gate.query_term(self.x), key_term)
-        gated = gated_pattern(exact.clamp(min=HIDDEN), terms, layout, self.gate)
+        gated = gated_pattern(exact.clamp(min=HIDDEN), (query_term, key_term), layout, self.gate)
         return gated.to(pattern.dtype)
 
 
@@ -78,8 +108,7 @@ def boot(
     for layer, block in enumerate(network.blocks if network else ()):
         if block.gate is not None:
             hooks = GateHooks(block, check_length)
-            bridge.add_perma_hook(f"blocks.{layer}.ln1.hook_in", hooks.read_input)
-            bridge.add_perma_hook(f"blocks.{layer}.attn.hook_attn_scores", hooks.read_scores)
+            hooks.attach(bridge.blocks[layer])
             bridge.add_perma_hook(f"blocks.{layer}.attn.hook_pattern", hooks.close_edges)
             bridge.process_weights = functools.partial(_process_weights, bridge)
     return bridge.eval()

@@ -75,7 +75,7 @@ def _gpt_neox(hf: Any) -> Network:
 
 
 def _llama(hf: Any) -> Network:
-    body, window = hf.model, getattr(hf.config, "sliding_window", None)
+    body = hf.model
     blocks = tuple(
         Block(
             layer.input_layernorm,
@@ -93,14 +93,25 @@ def _llama(hf: Any) -> Network:
             layer.self_attn.head_dim,
             layer.self_attn.scaling,
             body.rotary_emb,
-            clip=getattr(hf.config, "clip_qkv", None),
-            window=getattr(layer.self_attn, "sliding_window", window),
+            window=getattr(layer.self_attn, "sliding_window", None),
             q_norm=getattr(layer.self_attn, "q_norm", unchanged),
             k_norm=getattr(layer.self_attn, "k_norm", unchanged),
         )
         for layer in body.layers
     )
     return Network(body.embed_tokens, None, blocks, body.norm, hf.lm_head.weight)
+
+
+def _amended(network: Network, **changes: Any) -> Network:
+    return replace(network, blocks=tuple(replace(block, **changes) for block in network.blocks))
+
+
+def _mistral(hf: Any) -> Network:
+    return _amended(_llama(hf), window=hf.config.sliding_window)
+
+
+def _olmo(hf: Any) -> Network:
+    return _amended(_llama(hf), clip=hf.config.clip_qkv)
 
 
 def _gemma2(hf: Any) -> Network:
@@ -130,10 +141,10 @@ FAMILIES: dict[str, Callable[[Any], Network]] = {
     "gpt2": _gpt2,
     "gpt_neox": _gpt_neox,
     "llama": _llama,
-    "mistral": _llama,
+    "mistral": _mistral,
     "qwen2": _llama,
     "qwen3": _llama,
-    "olmo": _llama,
+    "olmo": _olmo,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
 }

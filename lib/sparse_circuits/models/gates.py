@@ -106,10 +106,9 @@ class RandomGate(Gate):
     PERIOD = 128  # the mask repeats beyond this position, which bounds its memory
     chosen: Tensor
 
-    def __init__(self, heads: int, density: float, generator: torch.Generator) -> None:
+    def __init__(self, chosen: Tensor) -> None:
         super().__init__()
-        draws = torch.rand(heads, self.PERIOD, self.PERIOD, generator=generator)
-        self.register_buffer("chosen", draws < density)
+        self.register_buffer("chosen", chosen)  # [head, PERIOD, PERIOD]
 
     def logits(self, scores: Tensor, log_p: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
         chosen = self.chosen[:, queries[:, :, None] % self.PERIOD, keys[:, None, :] % self.PERIOD]

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from ..errors import InputError, check_count
+from ..checks import Count, checked
+from ..errors import InputError
 from ..progress import say
 from .adapters import load_adapter, read_card, trained_length
 from .families import describe
@@ -24,8 +25,12 @@ from .sources import (
     resolve,
 )
 
+PLAIN_MODULES = ("torch.nn.modules.", "transformers.", "transformers_modules.")
+NOT_CAUSAL = "is not a causal language model: its tokens read later ones. Give one like GPT-2."
+
 
 @torch.inference_mode(False)
+@checked
 def load_model(
     model: Any,
     *,
@@ -34,7 +39,7 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     base: Any = None,
     revision: str | None = None,
-    context: int | None = None,
+    context: Count | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
     """Load a dense or a sparse model.
@@ -69,6 +74,9 @@ def load_model(
         elif base.is_sparse:
             raise InputError(f"{base.name} is already sparse. Give its dense model as the base.")
         else:
+            check_loaded_as(base, device, dtype)
+            if tokenizer not in (None, base.tokenizer):
+                raise InputError(f"{base.name} brings its own tokenizer. Leave tokenizer= out.")
             hf = sharing_weights(base._hf)
             dense = replace(base, _hf=hf, _network=base._network and describe(hf))
         network = load_adapter(folder, dense.network).merged(dense.network)
@@ -76,10 +84,55 @@ def load_model(
         name = f"Sparse {dense.name}" + ("" if is_namesake else f" ({folder.resolve().name})")
         loaded = replace(dense, name=name, _network=network, card=card)
     if context is not None:
-        check_count("context", context)
         loaded.check_window(context)
     say(f"Loaded {loaded.name} on {loaded.device}.")
     return replace(loaded, context=context or trained_length(loaded.card))
+
+
+def check_loaded_as(model: Model, device: Any, dtype: Any) -> None:
+    """Refuse a device or dtype that a model which is already loaded does not have."""
+    place = (
+        model.device
+        if device in (None, "auto")
+        else torch.ones(1, device=pick_device(device)).device
+    )
+    if place != model.device or (dtype and pick_dtype(dtype) != model._hf.dtype):
+        raise InputError(
+            f"{model.name} is already loaded, as {model._hf.dtype} on {model.device}. Give device= "
+            "and dtype= to the load_model call that loads it, or leave them out."
+        )
+
+
+def _alteration(module: Any, is_root: bool) -> str:
+    """What makes a module compute something that its plain weights do not show, if anything."""
+    home = type(module).__module__
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    if hasattr(module, "_hf_hook") or any(p.is_meta for p in module.parameters(False)):
+        return "has weights that are offloaded or on several devices. Load it without device_map"
+    if home.startswith("peft"):
+        return "has an unmerged peft adapter. Merge it with merge_and_unload"
+    if any(not str(getattr(h, "__module__", "")).startswith("transformers.") for h in hooks):
+        return "has a forward hook. Remove it"
+    if "forward" in vars(module) or not (is_root or home.startswith(PLAIN_MODULES)):
+        return f"has a replaced or quantised {type(module).__name__}. Load the plain model"
+    return ""
+
+
+def _check_config(name: str, config: Any) -> None:
+    if getattr(config, "quantization_config", None):
+        raise InputError(
+            f"{name} is quantised, and analyses need plain weights. Give the original."
+        )
+    if config.is_encoder_decoder:
+        raise InputError(f"{name} {NOT_CAUSAL}")
+
+
+def _check_plain(hf: Any) -> None:
+    for name, module in hf.named_modules():
+        if problem := _alteration(module, is_root=not name):
+            raise InputError(
+                f"At {name or 'its top'}, the model {problem}, or analyses would miss that."
+            )
 
 
 def load_pair(dense: str, sparse: str, **options: Any) -> tuple[Model, Model]:
@@ -107,6 +160,7 @@ def _dense(
         where: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         transformers.logging.disable_progress_bar()
         empty = outline(source, **where)
+        _check_config(source, empty.config)
         check_room(source, sum(p.numel() for p in empty.parameters()) * dtype.itemsize, device)
         where["revision"] = revision = check_weights(source, revision, empty.config)
         with explained_failures(source):
@@ -135,7 +189,11 @@ def _dense(
     elif tokenizer is None:
         raise InputError("A transformers model needs its tokenizer: pass tokenizer= as well.")
     else:
+        _check_config("This model", model.config)
+        _check_plain(model)
         hf = sharing_weights(model)
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        raise InputError(f"tokenizer={tokenizer!r:.60} is not one. Give a transformers tokenizer.")
 
     if getattr(hf.config, "attn_logit_softcapping", None):
         hf.set_attn_implementation("eager")  # the fused kernel leaves the cap out
@@ -148,6 +206,8 @@ def _dense(
     if loaded.is_fast and not loaded.agrees_with(lambda ids: hf(ids).logits):
         loaded = replace(loaded, _network=None)
     if not loaded.is_fast:
+        if not loaded.is_causal():
+            raise InputError(f"{name} {NOT_CAUSAL}")
         say(
             f"The fast path cannot run {name}; head patching will use TransformerLens, more slowly."
         )

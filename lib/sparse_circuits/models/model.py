@@ -4,21 +4,27 @@ import copy
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from numbers import Real
-from typing import Any
+from typing import Annotated, Any
 
+import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from ..errors import InputError, check_count
+from ..checks import Count, Number, Opaque, Whole, checked
+from ..errors import InputError
 from .adapters import trained_length
 from .block import unchanged
 from .families import FAMILIES
 from .network import Network
 from .sampling import sample
 from .sites import Tape
+from .tokens import labels
+
+PROBE = 24  # tokens on which two forward passes are compared
 
 
 def sharing_weights(hf: Any) -> Any:
@@ -51,8 +57,10 @@ def _sha256(header: bytes, tensors: Iterable[Tensor]) -> str:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Model:
+class Model(Opaque):
     """A causal language model, dense or sparse. `load_model` makes one."""
+
+    wanted = "a model from load_model"
 
     name: str
     tokenizer: Any
@@ -160,6 +168,8 @@ class Model:
 
         `most` keeps that many, and spares the work on text beyond them.
         """
+        if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+            raise InputError(f"{text!r:.60} is not valid text. Give one string.")
         text = text if most is None else text[: 2 * most * self._longest_token]
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         while bos and ids[:1] == [self.bos]:
@@ -175,9 +185,11 @@ class Model:
     def checked_heads(self, heads: Any, may_be_empty: bool = False) -> list[tuple[int, int]]:
         """`heads` as a list of (layer, head) pairs. None stands for all of them."""
         every = list(itertools.product(*map(range, self.shape)))
-        chosen = every if heads is None else list(heads)
+        chosen: Any = every if heads is None else heads
+        chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
         for head in chosen if chosen or may_be_empty else [None]:
-            if not isinstance(head, Iterable) or tuple(head) not in every:
+            parts = tuple(head) if isinstance(head, Iterable) else ()
+            if any(map(np.ndim, parts)) or parts not in every:
                 raise InputError(
                     f"{head!r} is not a head of {self.name}. Give a list of (layer, head) pairs, "
                     f"from (0, 0) to {every[-1]}."
@@ -185,8 +197,22 @@ class Model:
         return [(int(layer), int(head)) for layer, head in chosen]
 
     def pieces(self, ids: Any) -> list[str]:
-        """The text of each token."""
-        return [self.tokenizer.decode([int(token)]) for token in ids]
+        """The text of each token, taken alone."""
+        return [labels(self.tokenizer, [token])[0] for token in ids]
+
+    def labels(self, ids: Any) -> list[str]:
+        """The text of each token of a prompt, in which a character may be split over several."""
+        return labels(self.tokenizer, ids)
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """`encode`, for a prompt that has to fit. Text far beyond the window is never tokenised."""
+        if len(ids := self.encode(text, most=self.window + 1)) > self.window:
+            raise InputError(
+                f"This prompt is beyond the context window of {self.name}, which is "
+                f"{self.window:,} tokens. Use shorter text."
+            )
+        self.check_length(len(ids))
+        return ids
 
     def check_window(self, length: int) -> None:
         if length > self.window:
@@ -235,18 +261,19 @@ class Model:
         self.network.hidden(self._checked(ids), pattern=(patterns := Tape()))
         return patterns.stack(1)
 
+    @checked
     def generate(
-        self, prompt: str, tokens: int = 20, temperature: float = 0.0, seed: int = 0
+        self,
+        prompt: str,
+        tokens: Count = 20,
+        temperature: Annotated[Number, Field(ge=0)] = 0.0,
+        seed: Whole = 0,
     ) -> str:
         """The text of the next `tokens` tokens. Temperature 0 takes the likeliest each time."""
-        check_count("tokens", tokens)
-        check_count("seed", seed, least=0)
-        if not (isinstance(prompt, str) and isinstance(temperature, Real) and temperature >= 0):
-            raise InputError("generate takes a prompt as text, and a temperature of 0 or more.")
-        start, rng = self._checked(self.encode(prompt)), torch.Generator().manual_seed(int(seed))
-        self.check_length(length := start.shape[1] + int(tokens))
+        start, rng = self._checked(self.prompt_ids(prompt)), torch.Generator().manual_seed(seed)
+        self.check_length(length := start.shape[1] + tokens)
         network = replace(self.network, unembedding=self.network.unembedding[: self.vocab])
-        ids = sample(network, start, length, float(temperature), rng)[0][0]
+        ids = sample(network, start, length, temperature, rng)[0][0]
         # Decoded with the prompt, since some tokenizers drop the space before a first word.
         whole, before = self.tokenizer.decode(ids), self.tokenizer.decode(start[0])
         return whole[len(before) :]
@@ -272,26 +299,34 @@ class Model:
             )
         return bridge
 
-    @torch.no_grad()
-    def agrees_with(self, other: Callable[[Tensor], Tensor]) -> bool:
-        """Whether `other` gives this model's logits, but for rounding."""
-        ids = torch.arange(min(8, self.window), device=self.device)[None] * 37 + 11
-        both = self.logits(ids % self.vocab), other(ids % self.vocab)
-        if not both[0].isfinite().all():
+    def _probe(self) -> Tensor:
+        ids = torch.arange(min(PROBE, self.window), device=self.device)[None]
+        return (ids * 37 + 11) % self.vocab
+
+    def _are_close(self, ours: Tensor, theirs: Tensor) -> bool:
+        if not ours.isfinite().all():
             raise InputError(f"{self.name} gives logits that are not finite. Check its weights.")
-        ours, theirs = (x - x.mean(-1, keepdim=True) for x in (x.double() for x in both))
+        ours, theirs = (
+            x - x.mean(-1, keepdim=True) for x in (ours.cpu().double(), theirs.cpu().double())
+        )
         tolerance = 0.15 if self._hf.dtype == torch.bfloat16 else 1e-3
         return bool((ours - theirs).norm() <= tolerance * theirs.norm())
 
+    @torch.no_grad()
+    def agrees_with(self, other: Callable[[Tensor], Tensor]) -> bool:
+        """Whether `other` gives this model's logits, but for rounding."""
+        ids = self._probe()[:, : self.context]
+        return self._are_close(self.logits(ids), other(ids))
 
-def check_model(model: object, caller: str) -> None:
-    if not isinstance(model, Model):
-        given = repr(model) if isinstance(model, str) else f"a {type(model).__name__}"
-        raise InputError(f"{caller} takes a model from load_model here, and got {given}.")
+    @torch.no_grad()
+    def is_causal(self) -> bool:
+        """Whether changing the later tokens leaves the earlier ones' logits as they are."""
+        ids = self._probe().repeat(2, 1)
+        ids[1, 2:] = 0
+        return self._are_close(*self.logits(ids)[:, :2])
 
 
 def check_same_tokens(first: Model, second: Model) -> None:
-    check_model(second, "A comparison")
     if first.vocabulary_digest != second.vocabulary_digest:
         raise InputError(
             f"{first.name} and {second.name} have different tokenizers, so they cannot be run on "

@@ -1,16 +1,11 @@
 """Sampling text on the fast path, with a key-value cache that also holds the gate's key term."""
 
-from typing import TYPE_CHECKING
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import Layout, Projections, soft_cap
 from .network import Network
-
-if TYPE_CHECKING:
-    from .model import Model
 
 FREE = -1  # in place of a token that is left to the model
 STRIDE = 256  # tokens whose chances are added up together
@@ -75,8 +70,3 @@ def sample(
             drawn = _draw(soft_cap(logits.float(), network.cap), temperature, draws[stop])
             ids[:, stop] = torch.where(ids[:, stop] == FREE, drawn, ids[:, stop])
     return ids, torch.cat(states, 1)
-
-
-def continuations(model: "Model", prompt: str, count: int, tokens: int, seed: int = 0) -> list[str]:
-    """`count` samples of the next `tokens` tokens, at temperature 0.8."""
-    return [model.generate(prompt, tokens, 0.8, seed + number) for number in range(count)]

@@ -25,20 +25,9 @@ class Size:
     parameters: int
     blocks: int  # FLOP for one token
     unembedding: int  # FLOP for one token
-    layers: int
-    heads: int  # in each layer
-    vocab: int
-    d_head: int
 
     @classmethod
     def of(cls, model: str) -> "Size":
         hf = without_weights(model)
-        config, (vocab, width) = (
-            hf.config.get_text_config(),
-            hf.get_output_embeddings().weight.shape,
-        )
-        layers, heads = config.num_hidden_layers, config.num_attention_heads
         parameters = sum(p.numel() for p in hf.parameters())
-        return cls(
-            parameters, linear_flops(hf), 2 * vocab * width, layers, heads, vocab, width // heads
-        )
+        return cls(parameters, linear_flops(hf), 2 * hf.get_output_embeddings().weight.numel())

@@ -13,10 +13,10 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError
 
 from ..errors import InputError
-from ..storage.files import DATA, read_json
+from ..storage.files import DATA, read_data, read_json
 from .adapters import CARD, read_card
 
-KNOWN = read_json(DATA / "models.json")["models"]  # hub name -> label, revision, short name
+KNOWN = read_data("models.json")["models"]  # hub name -> label, revision, short name
 ADAPTERS = DATA / "adapters"
 
 

@@ -1,12 +1,14 @@
 """Drawing results. Nothing here touches a model."""
 
+import inspect
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..errors import InputError
+from ..checks import checked
+from ..errors import InputError, check_choice
 from ..results.curves import Comparison, Curve
 from ..results.graph import Circuit, Evaluation, Graph, MibScores
 from ..results.heads import Effects, Scores
@@ -42,8 +44,8 @@ FIGURES: dict[Any, Any] = {  # how to draw a list of them as a whole figure
     Traces: traces.sizes_figure,
     Patterns: patterns.heads_figure,
     "output_space": heads.head_statistics_figure,
-    "suppression": lambda frames: heads.relation_figure(*frames),
-    "verdict": lambda frames: forest.forest_figure(*frames),
+    "suppression": heads.relation_figure,
+    "verdict": lambda frames: forest.forest_figure(pd.concat(frames, ignore_index=True)),
     "multiplier": training.logs_figure,
     "gap": lambda frames: training.density_figure(pd.concat(frames, ignore_index=True)),
 }
@@ -55,19 +57,29 @@ def _find(drawings: dict[Any, Any], result: Any) -> Any:
     return drawings.get(next(kinds, None))
 
 
+def _called(draw: Any, *results: Any, **options: Any) -> Any:
+    for name in options:
+        known = list(inspect.signature(draw).parameters)[len(results) :]
+        check_choice("option for this plot", name, ["caption", *known])
+    return draw(*results, **options)
+
+
 @styled
+@checked
 def plot(result: Any, ax: Axes | None = None, *, caption: str = "", **options: Any) -> Figure:
     """Draw any result, on `ax` or in a new figure. A list of results makes a figure of panels."""
     is_list = isinstance(result, list | tuple) and len(result) > 0
     results = list(result) if is_list else [result]
     panel, whole = _find(PANELS, results[0]), _find(FIGURES, results[0])
+    if any((_find(PANELS, r), _find(FIGURES, r)) != (panel, whole) for r in results):
+        raise InputError("These results are of different kinds. Plot each kind by itself.")
     if whole and ax is None and (is_list or not panel or isinstance(result, Trace)):
-        return captioned(whole(results, **options).axes[0], caption)
+        return captioned(_called(whole, results, **options).axes[0], caption)
     if not panel or (is_list and ax):
         where = " on one given axes" if ax else ""
         raise InputError(f"Cannot plot this {type(result).__name__}{where}. Give a result.")
     draw, size = panel
     axes = [ax] if ax else panels(len(results), *size)
     for each, place in zip(results, axes, strict=True):
-        draw(each, place, **options)
+        _called(draw, each, place, **options)
     return captioned(axes[0], caption)

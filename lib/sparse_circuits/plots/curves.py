@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator
 
+from ..checks import Count, validated
 from ..errors import InputError
 from ..results.curves import Comparison, Curve, distinct
 from ..results.graph import FaithfulnessCurve
@@ -23,11 +24,10 @@ from .style import (
     ORANGE,
     PINK,
     TAN,
-    captioned,
+    figure_of,
     log_x,
     panels,
     plain,
-    styled,
 )
 
 # The sparse curve is the lighter one and carries dots, so the two differ without colour.
@@ -37,7 +37,7 @@ DOTTED: dict[str, Any] = {"marker": "o", "markersize": 5.5, "markevery": 0.09}
 def draw_curve(
     curve: Curve, ax: Axes, colour: str = BLUE, label: str | None = None, **line: Any
 ) -> None:
-    is_log = curve.unit.endswith("edges")
+    is_log = curve.is_log
     shown = curve.x > 0 if is_log else np.full(len(curve.x), True)
     label = plain(label or curve.model)
     sns.lineplot(x=curve.x[shown], y=curve.mean[shown], ax=ax, color=colour, label=label, **line)
@@ -136,12 +136,9 @@ def draw_mass(mass: Mass, ax: Axes) -> None:
     draw_curve(mass.edges, ax)
 
 
-@styled
-def explained_effect_figure(
-    results: Sequence[Comparison[Any]], caption: str = "", rows: int = 1
-) -> Figure:
+def explained_effect_figure(results: Sequence[Comparison[Any]], rows: int = 1) -> Figure:
     """A panel for each task. A second pair of models takes green and pink."""
-    if rows < 1 or len(results) % rows:
+    if len(results) % validated(Count, rows, "rows"):
         raise InputError(f"{len(results)} panels do not fill {rows} rows. Give other rows=.")
     count = len(results) // rows
     axes = panels(count, 4.6 if count < 3 else 3.5, 3.7, rows, sharey="row")
@@ -150,14 +147,14 @@ def explained_effect_figure(
         _draw_pair(result, ax, (BLUE, TAN) if is_first_pair else (GREEN, PINK))
     for result, ax in zip(results, axes, strict=True):  # once the shared range is known
         _join(result, ax)
-    return captioned(axes[0], caption)
+    return figure_of(axes[0])
 
 
-@styled
-def cumulative_mass_figure(
-    results: Sequence[Comparison[Curve]], control: Mass | None = None, caption: str = ""
-) -> Figure:
-    """`results` are for attention edges, then for heads."""
+def masses_figure(masses: Sequence[Mass], threshold: float = 0.9) -> Figure:
+    """From the dense model's mass, the sparse model's, and perhaps a control's."""
+    if len(masses) not in (2, 3):
+        raise InputError("Give one mass alone, or a list: dense, sparse, and perhaps a control.")
+    results, control = masses[0].against(masses[1], threshold), next(iter(masses[2:]), None)
     axes = panels(2, 4.6, 3.7, sharey=True)
     for result, ax, name in zip(results, axes, ("edges", "heads"), strict=True):
         if control and control.links:
@@ -170,10 +167,4 @@ def cumulative_mass_figure(
         ax.set_title(result.title, loc="left", weight="bold")
         ax.grid(alpha=0.25)
     axes[0].legend().remove()
-    return captioned(axes[0], caption)
-
-
-def masses_figure(masses: Sequence[Mass], threshold: float = 0.9) -> Figure:
-    """From the dense model's mass, the sparse model's, and perhaps a control's."""
-    dense, sparse, *control = masses
-    return cumulative_mass_figure(dense.against(sparse, threshold), next(iter(control), None))
+    return figure_of(axes[0])

@@ -6,11 +6,10 @@ import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from .style import BLUE, GREY, captioned, log_x, panels, plain, styled
+from .style import BLUE, GREY, figure_of, log_x, panels, plain
 
 
-@styled
-def forest_figure(table: pd.DataFrame, caption: str = "") -> Figure:
+def forest_figure(table: pd.DataFrame) -> Figure:
     """Draw a `ratio_table`. Its first row is the reference, and doubtful rows are hollow."""
     (ax,) = panels(1, 8.6, 1 + 0.27 * len(table))
     groups = table["factor"].factorize()[0]
@@ -31,4 +30,4 @@ def forest_figure(table: pd.DataFrame, caption: str = "") -> Figure:
     ax.set(ylim=(len(table) - 0.5, -0.5), xlabel="Heads Needed, Dense over Sparse (log scale)")
     ax.tick_params(left=False)
     sns.despine(ax=ax, left=True)
-    return captioned(ax, caption)
+    return figure_of(ax)

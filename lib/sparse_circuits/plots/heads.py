@@ -1,5 +1,6 @@
 """Drawings with a value for each head, and the head-statistics figure."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ..results.heads import Scores
-from .patterns import patterns_figure as patterns_figure  # copies of notebooks look for it here
-from .style import BLUE, HALO, ORANGE, TAN, captioned, figure_of, panels, plain, styled
+from .style import BLUE, HALO, ORANGE, TAN, figure_of, panels, plain
 
 STATISTICS: dict[str, Any] = {  # column: label, colour, line, the least top of the axis
     "input_skewness": ("Input Skewness", BLUE, {"linestyle": "-"}, 2.0),
@@ -84,8 +84,7 @@ def draw_statistics(frame: pd.DataFrame, ax: Axes) -> None:
     ax.set_title(plain(frame.attrs.get("model", "")))
 
 
-@styled
-def head_statistics_figure(frames: Sequence[pd.DataFrame], caption: str = "") -> Figure:
+def head_statistics_figure(frames: Sequence[pd.DataFrame]) -> Figure:
     axes = panels(len(frames), 5.2 if frames[1:] else 7, 3.9)
     for frame, ax in zip(frames, axes, strict=True):
         draw_statistics(frame, ax)
@@ -93,12 +92,14 @@ def head_statistics_figure(frames: Sequence[pd.DataFrame], caption: str = "") ->
         Line2D([], [], color=c, label=label, **line) for label, c, line, _ in STATISTICS.values()
     ]
     figure_of(axes[0]).legend(handles=lines, loc="outside upper center", ncols=2, frameon=False)
-    return captioned(axes[0], caption)
+    return figure_of(axes[0])
 
 
-@styled
-def relation_figure(frame: pd.DataFrame) -> Figure:
-    axes = panels(2, 5, 4)
-    for column, ax in zip(("score", "suppression"), axes, strict=True):
+def relation_figure(frames: Sequence[pd.DataFrame]) -> Figure:
+    """A row for each table."""
+    axes = panels(2, 5, 4, rows=len(frames))
+    for (frame, column), ax in zip(
+        itertools.product(frames, ("score", "suppression")), axes, strict=True
+    ):
         draw_relation(frame, ax, column)
     return figure_of(axes[0])

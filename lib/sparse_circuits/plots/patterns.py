@@ -1,7 +1,7 @@
 """Drawing attention patterns. A closed attention edge is left blank."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,19 @@ import seaborn as sns
 from matplotlib.figure import Figure
 
 from ..results.traces import Patterns
-from .style import figure_of, panels, plain, styled
+from .style import figure_of, panels, plain
 
 COLOURS: dict[str, Any] = {"cmap": "crest", "vmin": 0, "vmax": 1}
 
 
-@styled
-def patterns_figure(patterns: Mapping[str, np.ndarray], tokens: Sequence[str]) -> Figure:
-    """Patterns [query, key] side by side, each under its title."""
-    labels = [plain(token) for token in tokens]
-    side = min(8, 1.8 + 0.2 * len(tokens))
-    axes = panels(len(patterns), side + 0.4, side)
-    for (title, pattern), ax in zip(patterns.items(), axes, strict=True):
+def _labelled_figure(results: Sequence[Patterns]) -> Figure:
+    """One head of each result, side by side, each over its own tokens."""
+    side = min(8, 1.8 + 0.2 * max(len(result.tokens) for result in results))
+    axes = panels(len(results), side + 0.4, side)
+    for result, ax in zip(results, axes, strict=True):
+        pattern, tokens = result.values[0], result.tokens
+        title = "{}, head {}.{}".format(result.model, *result.heads[0])
+        labels = [plain(token) for token in tokens]
         options: dict[str, Any] = {"xticklabels": labels, "yticklabels": labels, "ax": ax}
         sns.heatmap(
             np.where(pattern == 0, np.nan, pattern), cbar=ax is axes[-1], **options, **COLOURS
@@ -40,8 +41,7 @@ def heads_figure(results: Sequence[Patterns]) -> Figure:
     """One head of each model with its tokens, or many as a grid of small squares."""
     most = max(len(result.heads) for result in results)
     if most == 1:
-        named = {"{}, head {}.{}".format(r.model, *r.heads[0]): r.values[0] for r in results}
-        return patterns_figure(named, results[0].tokens)
+        return _labelled_figure(results)
     rows = math.ceil(math.sqrt(most))
     columns = [math.ceil(len(result.heads) / rows) for result in results]
     widths = [max(count, 0.4 * rows) for count in columns]

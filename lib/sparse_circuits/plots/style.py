@@ -1,6 +1,7 @@
 """What every drawing shares."""
 
 import functools
+import re
 import textwrap
 from collections.abc import Callable
 from typing import Any, ParamSpec
@@ -8,6 +9,7 @@ from typing import Any, ParamSpec
 import matplotlib
 import matplotlib.pyplot as plt
 import seaborn as sns
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
@@ -17,12 +19,29 @@ Arguments = ParamSpec("Arguments")
 
 BLUE, TAN, GREEN, PINK = "#1f5fa8", "#d2a05a", "#2a7a4b", "#e58ab4"
 ORANGE, GREY = "#ee8a22", "#8a8a8a"
+WIDE_FONTS = "^(DejaVu Sans|Noto Sans CJK SC|Noto Emoji|Arial Unicode MS|Microsoft YaHei|Symbola)$"
 HALO = [withStroke(linewidth=3, foreground="white")]  # keeps a label readable on top of a curve
 
 
+@functools.cache
+def _fonts() -> list[str]:
+    """The usual font, then those installed ones that fill in its gaps, such as Chinese."""
+    names = {font.name for font in font_manager.fontManager.ttflist}
+    return ["sans-serif", *sorted(name for name in names if re.search(WIDE_FONTS, name))]
+
+
+@functools.cache
+def _can_draw(character: str) -> bool:
+    if character.isascii():
+        return character.isprintable()
+    paths = (font_manager.findfont(font_manager.FontProperties(family=[name])) for name in _fonts())
+    return any(font_manager.get_font(path).get_char_index(ord(character)) for path in paths)
+
+
 def plain(text: object) -> str:
-    """Keep text from being read as mathematics, and show its line breaks."""
-    return str(text).replace("\n", "\\n").replace("$", r"\$")
+    """Keep text from being read as mathematics. What no font can draw shows as its escape."""
+    shown = "".join(c if _can_draw(c) else ascii(c)[1:-1] for c in str(text))
+    return shown.replace("$", r"\$")
 
 
 def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
@@ -31,7 +50,7 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
     @functools.wraps(draw)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Figure:
         plt.get_backend()  # a notebook's backend must start outside the temporary settings
-        with sns.axes_style("ticks"), sns.plotting_context("notebook"):
+        with sns.axes_style("ticks", {"font.family": _fonts()}), sns.plotting_context("notebook"):
             return draw(*args, **kwargs)
 
     return wrapper

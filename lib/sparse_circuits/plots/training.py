@@ -1,6 +1,6 @@
 """Drawings of training: a run's log, and what sparsity costs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
 import seaborn as sns
@@ -8,17 +8,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, StrMethodFormatter
 
-from .style import BLUE, TAN, figure_of, log_x, panels, plain, styled
+from ..errors import InputError
+from .style import BLUE, TAN, figure_of, log_x, panels, plain
 
 LOGGED = {"density": "Density", "loss_gap": "Loss above dense (nats)", "multiplier": "Multiplier"}
 
 
-@styled
-def log_figure(logs: Mapping[str, pd.DataFrame]) -> Figure:
-    """Training logs by name. Long ones are shown as running means."""
+def logs_figure(logs: Sequence[pd.DataFrame], names: Sequence[str] = ()) -> Figure:
+    """Training logs. Long ones are shown as running means."""
+    names = names or [str(number + 1) for number in range(len(logs))]
+    if len(names) != len(logs):
+        raise InputError(f"There are {len(logs)} logs. Give as many names.")
     axes = panels(len(LOGGED), 3.8, 3.1)
     for (column, label), ax in zip(LOGGED.items(), axes, strict=True):
-        for (name, log), line in zip(logs.items(), ["-", "--", ":"] * len(logs), strict=False):
+        for name, log, line in zip(names, logs, ["-", "--", ":"] * len(logs), strict=False):
             smooth = log[column].rolling(1 + len(log) // 60, center=True, min_periods=1).mean()
             ax.plot(range(1, len(log) + 1), smooth, line, label=plain(name))
         ax.set(xlabel="step", ylabel=label, yscale="linear" if column == "loss_gap" else "log")
@@ -27,9 +30,10 @@ def log_figure(logs: Mapping[str, pd.DataFrame]) -> Figure:
     return figure_of(axes[0])
 
 
-@styled
-def against_density_figure(frame: pd.DataFrame, columns: Mapping[str, str]) -> Figure:
-    """A panel for each of `columns`, with its label, and a line for each `method` of `frame`."""
+def density_figure(frame: pd.DataFrame) -> Figure:
+    """The loss, and any ratio, against the density: a line for each `method` of `frame`."""
+    labels = {"ratio": "IOI ratio", "gap": "Loss above dense (nats)"}
+    columns = {column: label for column, label in labels.items() if column in frame}
     axes = panels(len(columns), 5.2, 3.6)
     for (column, label), ax in zip(columns.items(), axes, strict=True):
         options = {"hue": "method", "style": "method", "markers": True, "legend": ax is axes[0]}
@@ -45,15 +49,6 @@ def against_density_figure(frame: pd.DataFrame, columns: Mapping[str, str]) -> F
         ax.set(xlabel="Density (log scale)", ylabel=label)
         sns.despine(ax=ax)
     return figure_of(axes[0])
-
-
-def logs_figure(logs: Sequence[pd.DataFrame], names: Sequence[str] = ()) -> Figure:
-    return log_figure(dict(zip(names or map(str, range(1, len(logs) + 1)), logs, strict=True)))
-
-
-def density_figure(frame: pd.DataFrame) -> Figure:
-    labels = {"ratio": "IOI ratio", "gap": "Loss above dense (nats)"}
-    return against_density_figure(frame, {k: label for k, label in labels.items() if k in frame})
 
 
 def draw_skills(frame: pd.DataFrame, ax: Axes) -> None:

@@ -1,42 +1,21 @@
-"""What may be said of a result: its doubts, its price in loss, and the published value."""
+"""What may be said of a result: its price in loss, and the published value."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
-from ..analysis.comparing import compare
 from ..analysis.quality import measure
-from ..analysis.scoring import score_task
-from ..errors import InputError
+from ..checks import PathLike
 from ..models.model import Model
 from ..results.curves import Comparison, distinct
 from ..results.graph import Circuit
 from ..results.heads import EffectCurve
+from ..results.intervals import FEWEST_PROMPTS, with_interval
 from ..results.traces import Traces
-from ..storage.files import DATA, PathLike, read_json
-from ..tasks.task import Task
+from ..storage.files import read_data
 
-PUBLISHED = read_json(DATA / "published.json")
-
-
-def accept(result: Any, force: bool) -> Any:
-    """`result`, unless there is reason to doubt it and `force` is not set."""
-    if result.doubts and not force:
-        raise InputError(f"{result.doubts[0]} To go on anyway, set force (--force, -p force true).")
-    return result
-
-
-def checked_compare(
-    dense: Model, sparse: Model, task: Task, force: bool, **options: Any
-) -> Comparison[EffectCurve]:
-    """`compare`, stopping before the long work if a model cannot do the task."""
-    for model in (dense, sparse):
-        accept(score_task(model, task, cache=options.get("cache")), force)
-    result = compare(dense, sparse, task, **options)
-    for curve in result.curves:
-        accept(curve, force)
-    return result
+PUBLISHED = read_data("published.json")
 
 
 def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]:
@@ -54,6 +33,12 @@ def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]
     return after.summary() | {"dense_loss": before.loss, "text": text}
 
 
+def bands(results: Sequence[Comparison[Any]]) -> str:
+    if all(result.dense.prompts >= FEWEST_PROMPTS for result in results):
+        return "Bands: 95% intervals over prompts."
+    return f"A 95% band is drawn only for {FEWEST_PROMPTS} prompts or more."
+
+
 def explained_caption(results: Sequence[Comparison[EffectCurve]], notes: Sequence[str]) -> str:
     accuracies = "; ".join(
         f"{r.title} {r.dense.scores.accuracy:.2f} / {r.sparse.scores.accuracy:.2f} "
@@ -67,13 +52,16 @@ def explained_caption(results: Sequence[Comparison[EffectCurve]], notes: Sequenc
             *notes,
             f"Accuracy, dense / sparse: {accuracies}.",
             f"Ranking: {ranking}. Ablation: {first.ablation}. Small type: heads needed for "
-            f"{results[0].threshold:g}, dense / sparse. Bands: 95% bootstrap.",
+            f"{results[0].threshold:g}, dense / sparse.",
+            bands(results),
             *(doubt for r in results for curve in r.curves for doubt in curve.doubts),
         ]
     )
 
 
 def verdict(result: Comparison[Any]) -> str:
+    if result.dense.prompts < FEWEST_PROMPTS:
+        return "That is too few prompts for a verdict."
     if result.verdict == "open":
         return "These prompts cannot tell the two apart."
     return f"The sparse model needs {result.verdict}."
@@ -88,7 +76,7 @@ def beside_published(figure: str, results: Sequence[Comparison[Any]]) -> pd.Data
             "published ratio": f"{theirs['ratio']}x" if theirs else "",
             "published dense count": theirs.get("dense", ""),
             "our model": result.dense.model,
-            "our ratio": "{:.1f}x ({:.1f} to {:.1f})".format(result.ratio, *result.interval),
+            "our ratio": with_interval(result.ratio, *result.interval),
             "our dense count": result.counts[0],
         }
     return pd.DataFrame(rows).T

@@ -74,14 +74,15 @@ def _random_task(model: Model, pairs: int) -> Task:
 
 
 def _curve(model: Model, task: Task) -> Any:
-    curve = sc.explained_effect(model, task, ranking="random", ablation="mean")
+    curve = sc.explained_effect(model, task, ranking="random", ablation="mean", force=True)
     return curve.values * curve.gains.mean()
 
 
 def _circuit(model: Model, task: Task) -> Any:
     empty = sc.attribute_edges(model, task[0]).top(0)
     kept = empty.wiring.exists & (np.random.default_rng(0).random(empty.kept.shape) < 0.7)
-    return sc.evaluate_circuit(model, replace(task, metric="kl"), replace(empty, kept=kept)).metric
+    circuit = replace(empty, kept=kept)
+    return sc.evaluate_circuit(model, replace(task, metric="kl"), circuit, force=True).metric
 
 
 @torch.no_grad()
@@ -96,7 +97,7 @@ def _trace(model: Model, task: Task) -> Any:
     """Of a fixed set: a search could take another turn on a rounding."""
     places = [(0, 1, 9, 3), *((1, head, 14, key) for head in range(3) for key in range(15))]
     edges = pd.DataFrame(places, columns=["layer", "head", "query", "key"])
-    found = sc.trace(model, replace(task[0], metric="kl"), edges=edges)
+    found = sc.trace(model, replace(task[0], metric="kl"), edges=edges, force=True)
     return found.edges.sort_values(["layer", "head", "key"])["effect"]
 
 
@@ -128,7 +129,7 @@ ON_DENSE: dict[str, Callable[[Model, Task], Any]] = {
     "sparsify": _training,
     "to_transformer_lens": lambda m, t: sc.patch_heads(m, t[:2], plain=True).values,
 }
-NEEDS = {"sparsify": "pydantic", "to_transformer_lens": "transformer_lens"}
+NEEDS = {"to_transformer_lens": "transformer_lens"}
 
 
 def _outcomes(device: torch.device) -> Iterator[tuple[str, str, Any]]:

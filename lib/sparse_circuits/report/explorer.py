@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..analysis.comparing import compare
 from ..analysis.tracing.trace import head_patterns
 from ..plots import plot
 from ..plots.style import panels, styled
@@ -36,14 +37,13 @@ EXAMPLE = {
 class Explorer(Panel):
     name = "heads"
 
-    def __init__(self, parameters: Mapping[str, Any], run: bool = True) -> None:
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
         choices = list(dict.fromkeys([*parameters["tasks"], *BUILT_IN, TYPED]))
         self.task = widgets.Dropdown(options=choices, description="task", **WIDE)
         self.count = widgets.BoundedIntText(
             parameters["n_prompts"], min=1, max=10_000, description="prompts", style=WIDE["style"]
         )
         self.typed = prompt_fields(EXAMPLE)
-        self.force = widgets.Checkbox(parameters["force"], description="force a doubtful task")
         for field in self.typed.values():
             shown = field.layout, "display"
             widgets.dlink((self.task, "value"), shown, lambda v: "flex" if v == TYPED else "none")
@@ -57,12 +57,10 @@ class Explorer(Panel):
         self.summary, self.curves, self.attention = widgets.HTML(), picture(), picture()
         curve_part = [self.threshold, self.kept, self.summary, self.curves]
         head_part = [self.prompt, self.layer, self.head, self.attention]
-        fields = [self.task, self.count, *self.typed.values(), self.force]
+        fields = [self.task, self.count, *self.typed.values()]
         super().__init__(parameters, fields, curve_part + head_part)
         self.on_change(self.draw_curves, self.threshold, self.kept)
         self.on_change(self.draw_attention, self.prompt, self.layer, self.head)
-        if run:
-            self.run()
 
     def analyse(self) -> None:
         dense, cache = self.models[0], self.parameters["cache"]
@@ -72,9 +70,13 @@ class Explorer(Panel):
             self.loaded = typed_pair(dense, *prompts, answer.value, wrong.value)
         else:
             self.loaded = load_task(
-                self.task.value, dense, self.count.value, self.parameters["seed"]
+                self.task.value,
+                dense,
+                self.count.value,
+                self.parameters["seed"],
+                force=self.force.value,
             )
-        result = claims.checked_compare(*self.models, self.loaded, self.force.value, cache=cache)
+        result = compare(*self.models, self.loaded, force=self.force.value, cache=cache)
         self.result = replace(result, price=claims.price(*self.models, cache))
         self.kept.max = min(int(curve.x[-1]) for curve in result.curves)
         self.kept.value = min(curve.needed(self.threshold.value) for curve in result.curves)
@@ -97,15 +99,9 @@ class Explorer(Panel):
         result, kept = replace(self.result, threshold=self.threshold.value), self.kept.value
         shares = " and ".join(f"{c.mean[kept]:.2f} in {c.model}" for c in result.curves)
         lines = [f"{result} The top {kept} heads explain {shares}.", (result.price or {})["text"]]
-        lasting = replace(result, lasting=True).counts
-        for curve, first, stays in zip(result.curves, result.counts, lasting, strict=True):
-            if stays > first:
-                lines.append(
-                    f"The curve of {curve.model} falls back, and stays up from {stays} heads."
-                )
         self.summary.value = as_html("\n".join(lines))
         (ax,) = panels(1, 5.2, 3.8)
-        ax.set_xlim(0, min(self.kept.max, max(3 * max(lasting), kept + 1, 12)))
+        ax.set_xlim(0, min(self.kept.max, max(3 * max(result.counts), kept + 1, 12)))
         ax.locator_params(axis="x", integer=True)
         figure = plot(result, ax)
         ax.axvline(kept, color="0.5", linewidth=1)
@@ -132,6 +128,6 @@ class Tabs(widgets.Tab):
     """Both panels, as `.traces` and `.heads`."""
 
     def __init__(self, parameters: Mapping[str, Any]) -> None:
-        traces, heads = TracePanel(parameters), Explorer(parameters, run=False)
+        traces, heads = TracePanel(parameters), Explorer(parameters)
         super().__init__([traces.view, heads.view], titles=["Read one prompt", "Count heads"])
         self.traces, self.heads = traces, heads

@@ -13,8 +13,6 @@ from IPython.display import display
 from ..analysis.chunks import code_version
 from ..models.model import Model
 from ..progress import show_warnings_plainly
-from ..storage.files import writable_folder
-from .parameters import check_value, declared, notebook_path
 
 
 def prepare() -> None:
@@ -23,17 +21,6 @@ def prepare() -> None:
     warnings.filterwarnings("ignore", "Glyph .* missing from")
     pd.set_option("display.html.use_mathjax", False, "display.precision", 3)
     pd.set_option("display.max_colwidth", 160)
-
-
-def start(name: str, variables: Mapping[str, Any]) -> dict[str, Any]:
-    """The parameters of a copy of the first release's notebook `name`. `Study` replaces this."""
-    prepare()
-    shipped = declared(notebook_path(name)).items()
-    parameters = {
-        k: check_value(k, kind, variables[k]) for k, (kind, _) in shipped if k in variables
-    }
-    writable_folder(parameters["out"])
-    return parameters
 
 
 def cache_folder(cache: str, *parts: object) -> Path:

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,7 +12,9 @@ from matplotlib.figure import Figure
 
 from ..errors import InputError, ResultWarning
 from ..models.loading import load_pair
-from ..storage.files import writable_folder
+from ..storage.files import new_folder
+from ..tasks.loading import AS_A_TASK
+from ..tasks.rows import RowReader
 from .notebook import as_html
 from .publishing import provenance
 
@@ -21,11 +22,10 @@ WIDE = {"layout": {"width": "95%"}, "style": {"description_width": "8em"}}
 SLIDER = {**WIDE, "continuous_update": False}
 BOXES = {"Error": ("#b3261e", "#fdecea"), "Warning": ("#a86a00", "#fff6e0")}  # border, background
 IN_FORM_WORDS = {  # the library's ways out, as the form offers them
-    "set force (--force, -p force true)": "tick force",
+    "give force=True (--force, -p force true)": "tick force",
     "Correct them, or skip them with skip_invalid=True (--skip-invalid).": "Correct them.",
-    'To compare the first tokens that differ, give answer_tokens="first" (--answer-tokens first)': (
-        "Choose another word."
-    ),
+    f"To compare the first tokens that differ, {RowReader.way_out}": "Choose another word.",
+    f"To compare the first tokens that differ, {AS_A_TASK}": "Choose another word.",
 }
 
 load_once = functools.lru_cache(1)(load_pair)  # both panels hold the same two models
@@ -63,7 +63,8 @@ class Panel:
         self.save_button = widgets.Button(description="Save", disabled=True)
         self.status, self.note, self.progress = widgets.HTML(), widgets.HTML(), widgets.Output()
         self.results = widgets.VBox(shown, layout={"display": "none"})
-        self.fields = [self.dense, self.sparse, *fields]
+        self.force = widgets.Checkbox(parameters["force"], description="force a doubtful task")
+        self.fields = [self.dense, self.sparse, *fields, self.force]
         buttons = widgets.HBox([self.button, self.save_button])
         parts = [*self.fields, buttons, self.note, self.status, self.progress, self.results]
         self.view = widgets.VBox(parts)
@@ -129,9 +130,7 @@ class Panel:
         try:
             if self.problem:
                 raise self.problem
-            out = writable_folder(self.parameters["out"]).resolve()
-            folders = (out / f"{self.name}-{number}" for number in itertools.count(1))
-            folder = next(folder for folder in folders if not folder.exists())
+            folder = new_folder(self.parameters["out"], self.name).resolve()
             self.write(folder, self.asked, [provenance(model) for model in self.models])
         except InputError as error:
             self.note.value = box("Error", error)

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 import sys
+from pathlib import Path
 from typing import Any
 
 import nbformat
@@ -14,8 +16,9 @@ from nbconvert import HTMLExporter
 
 from ..errors import InputError, NotebookError
 from ..progress import say
-from ..storage.files import STAGING, staged, writable_folder
-from .parameters import notebook_path
+from ..storage.files import PENDING, STAGING, read_bytes, writable_folder
+from .parameters import notebook_path, read_notebook
+from .publishing import figure_sets, read_record
 
 
 def _kernel_manager(**variables: str) -> type:
@@ -41,22 +44,34 @@ def _tidy(notebook: Any) -> None:
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
 
 
+def _check_free(source: Path, out: Path) -> None:
+    """Refuse to replace a notebook or its page, unless they are an earlier executed copy."""
+    copy, page = out / source.name, out / f"{source.stem}.html"
+    is_source = copy.resolve() == source.resolve()
+    is_executed = copy.is_file() and b'"injected-parameters"' in read_bytes(copy)
+    has_record = read_record(out / f"{source.stem}.json") is not None
+    if is_source or (copy.exists() and not is_executed):
+        raise InputError(f"The executed copy would replace {copy}. Choose another --out.")
+    if page.exists() and not (is_executed or has_record):
+        raise InputError(f"The executed copy's page would replace {page}. Choose another --out.")
+
+
 def execute(name: str, parameters: dict[str, Any]) -> None:
     """Run a notebook, and keep its files, its executed copy and its HTML in `out`."""
     source, out = notebook_path(name), writable_folder(parameters["out"])
-    if source.resolve().parent == out.resolve():
-        raise InputError(f"The executed copy would replace {source}. Choose another --out.")
+    _check_free(source, out)
     name, failed = source.stem, out / f"{source.stem}.failed.ipynb"
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     say(f"Running {source.name}")
-    with staged(out) as staging:
+    with figure_sets(out) as staging:
         executed = staging / source.name
         try:
             notebook = papermill.execute_notebook(
-                source,
-                executed,
+                read_notebook(source),
+                re.sub("([{}])", r"\1\1", str(executed)),  # papermill takes it for a template
                 parameters,
                 kernel_name="python3",
+                language="python",
                 kernel_manager_class=_kernel_manager(
                     **{STAGING: str(staging)}, MPLBACKEND="inline"
                 ),
@@ -76,6 +91,10 @@ def execute(name: str, parameters: dict[str, Any]) -> None:
                 f"The kernel running {name} was killed, most often for lack of memory. Earlier "
                 "figures are untouched, and the same command resumes from the cache."
             ) from None
+        for folder in staging.glob(f"*{PENDING}"):  # further files that no figure took along
+            for path in folder.iterdir():
+                path.replace(staging / path.name)
+            folder.rmdir()
         _tidy(notebook)
         nbformat.write(notebook := nbformat.from_dict(notebook), executed)
         page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": name}})

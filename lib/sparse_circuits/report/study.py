@@ -1,28 +1,36 @@
 """`Study`: all that a notebook needs beyond the analyses."""
 
+import contextlib
+import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 from matplotlib.figure import Figure
+from pydantic import Field, InstanceOf, SkipValidation
 
+from ..analysis.comparing import compare
+from ..checks import checked, validated
+from ..errors import refuse_unless
 from ..models.loading import load_model, load_pair
 from ..models.model import Model
 from ..models.sources import adapter_folder
 from ..results.curves import Comparison, distinct
 from ..results.heads import GainCurve
 from ..results.ratios import ratio_table
-from ..storage.files import writable_folder
+from ..storage.files import PENDING, STAGING, writable_folder
 from ..storage.tables import write_table
 from ..storage.texts import read_texts, sentences
 from ..tasks.loading import load_tasks
 from ..tasks.task import Task
 from ..training.toy import FILES, score_endings, train_toy
 from . import claims, notebook, publishing
-from .parameters import check_value, kinds_among
+from .parameters import KINDS, check_value, kind_of
 
+Comparisons = Annotated[list[Comparison[Any]], Field(min_length=1)]
 DEFAULTS = {
     "out": "runs/quick",
     "cache": None,
@@ -31,14 +39,15 @@ DEFAULTS = {
     "context": 0,
     "force": False,
     "seed": 0,
+    "threshold": 0.9,
 }
 
 
 class Study:
     """One figure's parameters, cache, provenance and output: `sc.Study("name", globals())`.
 
-    Parameters are the notebook's annotated variables. They are read whenever they are needed, so
-    a change in any cell counts.
+    Parameters are the notebook's annotated variables or, if it shows none, the plain values that
+    it has so far. They are read whenever they are needed, so a change in any cell counts.
     """
 
     published = claims.PUBLISHED
@@ -51,17 +60,29 @@ class Study:
     sentences = staticmethod(sentences)
     score_endings = staticmethod(score_endings)
 
-    def __init__(self, name: str, variables: Mapping[str, Any]) -> None:
+    @checked
+    def __init__(self, name: str, variables: SkipValidation[Mapping[str, Any]]) -> None:
         notebook.prepare()
-        self.name, self._variables, self._kinds = name, variables, kinds_among(variables)
-        # What was loaded, by the name given. Running this cell again must not forget it.
-        earlier = (value for value in variables.values() if isinstance(value, Study))
-        self._loaded: dict[str, Any] = next((study._loaded for study in earlier), {})
-        writable_folder(self["out"])
+        self.name, self._variables = name, validated(InstanceOf[Mapping], variables, "Study")
+        # Running this cell again must not forget what was loaded, nor take results for parameters.
+        earlier = next((value for value in variables.values() if isinstance(value, Study)), None)
+        self._loaded: dict[str, Any] = earlier._loaded if earlier else {}
+        annotations = variables.get("__annotations__", {})
+        self._kinds: dict[str, Any] = {k: kind for k, kind in annotations.items() if kind in KINDS}
+        plain = {k for k, v in variables.items() if kind_of(v) and k[0] != "_" and k != "In"}
+        self._plain: set[str] = earlier._plain if earlier else set() if self._kinds else plain
+        self._further: dict[str, Path] = {}  # where each file that `path` named is now
+        self._is_published = False
+        publishing.check_free(writable_folder(self["out"]), name)
 
     @property
     def parameters(self) -> dict[str, Any]:
-        return {k: check_value(k, kind, self._variables[k]) for k, kind in self._kinds.items()}
+        names = {*self._kinds, *self._plain, *DEFAULTS}
+        return {
+            name: check_value(name, self._kinds[name], value) if name in self._kinds else value
+            for name, value in self._variables.items()
+            if name in names
+        }
 
     def __getitem__(self, name: str) -> Any:
         return (DEFAULTS | self.parameters)[name]
@@ -89,22 +110,23 @@ class Study:
         self, names: Sequence[str], model: Model, n: int, metric: str = "", corruption: str = ""
     ) -> list[Task]:
         """`n` prompts of each task, under titles that differ. `corruption` is for any with it."""
-        return distinct(load_tasks(names, model, n, self["seed"], metric, corruption))
+        names = [names] if isinstance(names, str) else names
+        protocol = self["seed"], metric, corruption
+        return distinct(load_tasks(names, model, n, *protocol, force=self["force"]))
 
     def accept(self, result: Any) -> Any:
         """`result`, unless there is reason to doubt it and the parameter `force` is not set."""
-        return claims.accept(result, self["force"])
+        refuse_unless(self["force"], result.doubts)
+        return result
 
     def price(self, dense: Model, sparse: Model) -> dict[str, Any]:
         """`density`, `loss` and `dense_loss` on the evaluation text, and those as a `text`."""
         return claims.price(dense, sparse, self["cache"])
 
     def compare(self, dense: Model, sparse: Model, task: Task, **options: Any) -> Comparison[Any]:
-        """`sc.compare`, cached and with its price. It stops early if a model fails the task."""
-        options = {k: v for k, v in self.parameters.items() if k in ("threshold", "seed")} | options
-        result = claims.checked_compare(
-            dense, sparse, task, self["force"], cache=self["cache"], **options
-        )
+        """`sc.compare`, cached and with its price."""
+        own = {name: self[name] for name in ("threshold", "seed", "force", "cache")}
+        result = compare(dense, sparse, task, **own | options)
         return replace(result, price=self.price(dense, sparse))
 
     def beside_published(self, results: Sequence[Comparison[Any]], figure: str = "") -> Any:
@@ -127,7 +149,7 @@ class Study:
         parts += [
             self.stand_ins(),
             f"Small type: {units} needed for {first.threshold:g}, dense / sparse.",
-            "Bands: 95% intervals over prompts.",
+            claims.bands(results),
             *(
                 doubt
                 for r in results
@@ -162,23 +184,49 @@ class Study:
         path = Path(adapter_folder(adapter) or adapter, f"{name}.csv")
         return pd.read_csv(path) if path.exists() else pd.DataFrame()
 
-    def path(self, suffix: str) -> Path:
-        """Where to write a further file of this figure, such as `dense.json`."""
-        return publishing.output_folder(self["out"]) / f"{self.name}.{suffix}"
+    def _folder(self) -> Path:
+        return writable_folder(os.environ.get(STAGING) or self["out"])
 
-    def publish(
-        self, figure: Figure, results: pd.DataFrame | Sequence[Comparison[Any]], **headline: Any
-    ) -> None:
-        """Write the picture, its numbers as CSV, and `headline` with the provenance as JSON."""
-        table = results
+    @checked
+    def path(self, suffix: str) -> Path:
+        """Where to write a further file, such as `dense.json`, that appears with the figure."""
+        folder, name = self._folder(), f"{self.name}.{suffix}"
+        if not self._is_published:
+            folder = writable_folder(folder / f"{self.name}{PENDING}")
+        self._further[name] = folder / name
+        return folder / name
+
+    @checked
+    def publish(self, figure: Figure, results: Any, **headline: Any) -> None:
+        """Write the picture, its numbers as CSV, and `headline` with the provenance as JSON.
+
+        `results` is a comparison, a list of them, or a DataFrame.
+        """
+        folder, table, by_prompt = self._folder(), results, []
         if not isinstance(results, pd.DataFrame):
-            results = distinct(results)
+            results = [results] if isinstance(results, Comparison) else results
+            results = distinct(validated(Comparisons, results, "publish"))
             table = pd.concat(result.to_frame() for result in results)
             headline = {"panels": {result.title: result.summary() for result in results}} | headline
             curves = [(r.title, c) for r in results for c in r.curves if isinstance(c, GainCurve)]
-            if curves:
-                by_prompt = pd.concat(curve.by_prompt().assign(panel=t) for t, curve in curves)
-                write_table(self.path("prompts.csv"), by_prompt)
-        publishing.publish(
-            self.name, self["out"], figure, table, headline, self.parameters, self.models
-        )
+            by_prompt = [curve.by_prompt().assign(panel=title) for title, curve in curves]
+        further = [path for path in self._further.values() if path.exists()]
+        with tempfile.TemporaryDirectory() as scratch:
+            own = [Path(scratch, f"{self.name}.prompts.csv")] if by_prompt else []
+            for path in own:
+                write_table(path, pd.concat(by_prompt))
+            publishing.publish(
+                self.name,
+                folder,
+                figure,
+                table,
+                headline,
+                self.parameters,
+                self.models,
+                further + own,
+            )
+        for path in (path for path in further if path.parent != folder):
+            path.unlink()
+        with contextlib.suppress(OSError):
+            (folder / f"{self.name}{PENDING}").rmdir()
+        self._further, self._is_published = {p.name: folder / p.name for p in further}, True

@@ -52,6 +52,7 @@ class TracePanel(Panel):
         prompts = self.filled(clean), self.filled(corrupt)
         self.task = typed_pair(self.models[0], *prompts, answer.value, wrong.value)
         options = {name: self.parameters[name] for name in ("threshold", "cache")}
+        options["force"] = self.force.value
         self.found = [trace(model, self.task, **options) for model in self.models]
         self.shown, self.switched_off = list(self.found), set[tuple[int, int]]()
         self.layer.max, self.head.max = (
@@ -81,7 +82,7 @@ class TracePanel(Panel):
         self.switched_off ^= {self.edge.value}
         side = self.edge.value[0]
         live = self.found[side].edges.drop([row for s, row in self.switched_off if s == side])
-        self.shown[side] = trace(self.models[side], self.task, edges=live)
+        self.shown[side] = trace(self.models[side], self.task, edges=live, force=True)
         self.draw_traces()
 
     def draw_traces(self) -> None:

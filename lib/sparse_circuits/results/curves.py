@@ -2,45 +2,43 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, check_share
-
-RESAMPLES = 2000
-FEWEST_PROMPTS = 4  # below this, resampling says nothing, and no interval is given
-ROUNDING = 1e-6  # a curve this close to a threshold has reached it
-
-
-def resampling(prompts: int) -> np.ndarray:
-    """How often each prompt is drawn: [resample, prompt]. Seeded, so two curves pair up."""
-    return np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), RESAMPLES)
-
-
-def interval_of(samples: np.ndarray) -> np.ndarray:
-    """The central 95% along the first axis, over the resamples that are defined."""
-    defined = samples[np.isfinite(samples).reshape(len(samples), -1).all(1)]
-    if not len(defined):
-        return np.full((2, *samples.shape[1:]), np.nan)
-    return np.percentile(defined, [2.5, 97.5], axis=0)
+from ..checks import Opaque, Share, checked, validated
+from ..errors import InputError
+from .counts import ROUNDING, WITHIN, count, lasting_count, loose_crossings
+from .intervals import FEWEST_PROMPTS, interval_of, weights
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Curve:
+class Curve(Opaque):
+    wanted = "a curve"
+
     model: str
     unit: str  # what x counts
     x: np.ndarray
     values: np.ndarray  # [row, len(x)]; the mean of the last column is 1
     prompt: np.ndarray  # [row]: the prompt that each row belongs to
     prompts: int
+    _: KW_ONLY
+    source: object = None  # the prompts and metric, which two curves must share to be compared
+    threshold: float | None = None  # if x skips sizes: the level around which it is fine
 
     def __repr__(self) -> str:
         if not np.isfinite(self.mean).all():
             return f"<{self.model}: no effect to explain>"
-        return f"<{self.model}: 0.9 at {self.needed()} {self.unit}, on {self.prompts} prompts>"
+        level = self.threshold or 0.9
+        size = f"{self.needed(level)} {self.unit}"
+        return f"<{self.model}: {level:g} at {size}, on {self.prompts} prompts>"
+
+    @property
+    def is_log(self) -> bool:
+        """Whether its sizes are drawn, and counted, on a logarithmic axis."""
+        return self.unit.endswith("edges")
 
     @property
     def nothing_to_explain(self) -> str:
@@ -55,38 +53,52 @@ class Curve:
         """The mean curve of each bootstrap resample of prompts: [resample, len(x)]."""
         sums = np.zeros((self.prompts, len(self.x)))
         np.add.at(sums, self.prompt, self.values)
-        curves = resampling(self.prompts) @ sums * (1 if self.prompts >= FEWEST_PROMPTS else np.nan)
+        curves = weights(self.prompts) @ sums
         with np.errstate(divide="ignore", invalid="ignore"):
             return curves / curves[:, -1:]
 
     @property
     def band(self) -> np.ndarray:
-        """The mean's 95% bootstrap interval: [low or high, len(x)]."""
+        """The mean's 95% interval: [low or high, len(x)]."""
         return interval_of(self._resampled)
 
-    def needed(self, threshold: float = 0.9, *, lasting: bool = False) -> int:
-        """The first x at which the mean reaches `threshold`; if `lasting`, and stays there."""
+    @checked
+    def needed(self, threshold: Share = 0.9, *, lasting: bool = False, force: bool = False) -> int:
+        """The count at `threshold`, or if `lasting`, the size from which the mean stays there."""
         if not np.isfinite(self.mean).all():
             raise InputError(f"{self.model} has no effect to explain here. Use other prompts.")
-        return int(self._crossing(self.mean, threshold, lasting))
+        if not force:
+            self.check_fine(threshold)
+        return int(np.nan_to_num(self._count(self.mean, threshold, lasting), nan=self.x[-1]))
 
-    def _crossing(self, curves: np.ndarray, threshold: float, lasting: bool) -> np.ndarray:
-        check_share("threshold", threshold)
-        reached = curves >= threshold - ROUNDING
+    def check_fine(self, threshold: float) -> None:
+        """Refuse a threshold that the mean crosses between sizes that are far apart."""
+        is_other = self.threshold not in (None, threshold)
+        if is_other and len(loose_crossings(self.x, self.mean, threshold, WITHIN)):
+            raise InputError(
+                f"The curve of {self.model} was measured finely only around {self.threshold:g}, so "
+                f"its count at {threshold:g} would be a guess. Compute it again with "
+                f"threshold={threshold:g}. needed(force=True) gives the guess."
+            )
+
+    def _count(self, curves: np.ndarray, threshold: float, lasting: bool) -> np.ndarray:
         if lasting:
-            reached = np.logical_and.accumulate(reached[..., ::-1], -1)[..., ::-1]
-        return np.where(reached.any(-1), self.x[reached.argmax(-1)], np.nan)
+            return lasting_count(self.x, curves, threshold)
+        return count(self.x, curves, threshold, self.is_log)
 
-    def against(self, sparse: Any, title: str, threshold: float = 0.9, **options: Any) -> Any:
+    def _reaching(self, threshold: float) -> int:
+        """The index of the first measured size, from the count on, that reaches `threshold`."""
+        is_past = self.x >= self.needed(threshold, force=True)
+        is_past[-1] = True
+        return int(np.argmax(is_past & (self.mean >= min(threshold - ROUNDING, self.mean[-1]))))
+
+    @checked
+    def against(self, sparse: Any, title: str, threshold: Share = 0.9, **options: Any) -> Any:
         """The `Comparison` of this curve with one of `sparse` on the same prompts."""
-        return Comparison(title, self, sparse, threshold, **options)
+        return Comparison(title, self, validated(Curve, sparse, "against"), threshold, **options)
 
     def summary(self, threshold: float = 0.9) -> dict[str, Any]:
-        return {
-            "model": self.model,
-            "needed": self.needed(threshold),
-            "stays_from": self.needed(threshold, lasting=True),
-        }
+        return {"model": self.model, "needed": self.needed(threshold)}
 
     def to_frame(self) -> pd.DataFrame:
         low, high = self.band
@@ -98,8 +110,10 @@ AnyCurve = TypeVar("AnyCurve", bound=Curve)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Comparison(Generic[AnyCurve]):
-    """Two curves on the same prompts. `dataclasses.replace` tries another threshold for free."""
+class Comparison(Opaque, Generic[AnyCurve]):
+    """Two curves on the same prompts. `dataclasses.replace` reads them at another threshold."""
+
+    wanted = "a comparison, a list of them, or a DataFrame"
 
     title: str
     dense: AnyCurve
@@ -109,6 +123,14 @@ class Comparison(Generic[AnyCurve]):
     price: dict[str, Any] | None = None  # the sparse model's density and loss, if measured
 
     def __post_init__(self) -> None:
+        validated(Share, self.threshold, "A comparison's threshold")
+        if (self.dense.unit, self.dense.source) != (self.sparse.unit, self.sparse.source):
+            raise InputError(
+                "These curves are of different prompts, metrics or parts, so their ratio means "
+                "nothing. Give both models the same task and analysis."
+            )
+        for curve in self.curves:
+            curve.check_fine(self.threshold)
         if self.dense.model == self.sparse.model:  # tables and legends tell curves by their names
             object.__setattr__(
                 self, "sparse", replace(self.sparse, model=f"{self.dense.model} (2)")
@@ -143,10 +165,8 @@ class Comparison(Generic[AnyCurve]):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The ratio's 95% paired bootstrap interval over prompts."""
-        dense, sparse = (
-            c._crossing(c._resampled, self.threshold, self.lasting) for c in self.curves
-        )
+        """The ratio's 95% interval over prompts, paired between the two curves."""
+        dense, sparse = (c._count(c._resampled, self.threshold, self.lasting) for c in self.curves)
         low, high = interval_of(dense / sparse)
         return float(low), float(high)
 
@@ -161,9 +181,10 @@ class Comparison(Generic[AnyCurve]):
             "ratio": self.ratio,
             "interval": list(self.interval),
             "threshold": self.threshold,
+            "unit": self.dense.unit,
             "prompts": self.dense.prompts,
-            "dense": self.dense.summary(self.threshold),
-            "sparse": self.sparse.summary(self.threshold),
+            "dense": self.dense.summary(self.threshold) | {"needed": self.counts[0]},
+            "sparse": self.sparse.summary(self.threshold) | {"needed": self.counts[1]},
             "lasting": self.lasting,
         } | ({"price": self.price} if self.price else {})
 

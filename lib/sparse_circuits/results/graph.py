@@ -1,27 +1,33 @@
 """Scored circuit edges, circuits, MIB's JSON form of them, and how faithful they are."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
+from pydantic import BaseModel, Field, StrictBool
 
-from ..errors import InputError, check_count
-from ..storage.files import PathLike, check_version, read_json, write_json
+from ..checks import Count, Number, Opaque, PathLike, Whole, checked, validated
+from ..errors import InputError
+from ..storage.files import check_version, read_json, write_json
 from .curves import Curve
 from .wiring import Wiring
 
 VERSION = 1
+MOST_LAYERS, MOST_HEADS = 256, 8192  # of a stored circuit's model; the second over all layers
 CFG_KEYS = ("n_layers", "n_heads", "d_model", "parallel_attn_mlp")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Graph:
+class Graph(Opaque):
+    wanted = "a graph from attribute_edges, or a circuit from load_circuit"
+
     model: str
     wiring: Wiring
     scores: np.ndarray  # [source, destination]; positive where the circuit edge helps the metric
-    fitted_on: frozenset[Any] = field(default=frozenset(), kw_only=True)  # a mask's prompt pairs
+    _: KW_ONLY
+    fitted_on: frozenset[str] = frozenset()  # the marks of the pairs on which a mask was learned
+    is_stored: bool = False  # it was read from a file, perhaps another tool's
 
     def __len__(self) -> int:
         return int(self._shown.sum())
@@ -35,14 +41,15 @@ class Graph:
 
     def top(self, n: int, *, signed: bool = False) -> "Circuit":
         """The n circuit edges of largest absolute (or `signed`) score, less any dead ends."""
-        check_count("n", n, least=0)
+        n = validated(Whole, n, "top")
         candidates = np.flatnonzero(self.wiring.exists)  # also where a circuit leaves them out
         scores = self.scores.flat[candidates]
         order = np.argsort(-scores if signed else -abs(scores), kind="stable")
         kept = np.zeros(self.scores.shape, bool)
         kept.flat[candidates[order[:n]]] = True
         kept = self.wiring.without_dead_ends(kept)
-        return Circuit(self.model, self.wiring, self.scores, kept, fitted_on=self.fitted_on)
+        origin: Any = {"fitted_on": self.fitted_on, "is_stored": self.is_stored}
+        return Circuit(self.model, self.wiring, self.scores, kept, **origin)
 
     def by_head(self) -> np.ndarray:
         """The summed scores of the circuit edges out of each head: [layer, head]."""
@@ -86,6 +93,7 @@ class Circuit(Graph):
         either = (self.kept | other.kept).sum()
         return float((self.kept & other.kept).sum() / either) if either else 1.0
 
+    @checked
     def to_json(self, path: PathLike) -> None:
         """Write MIB's form, which lists every circuit edge of the graph with its score."""
         wiring, used = self.wiring, set(self.nodes)
@@ -103,30 +111,44 @@ class Circuit(Graph):
                 )
             },
         }
-        write_json(path, record, indent=None)
+        fitted = {"fitted_on": sorted(self.fitted_on)} if self.fitted_on else {}
+        write_json(path, record | fitted, indent=None)
 
 
-def load_circuit(path: PathLike) -> Circuit:
-    """Read a circuit in MIB's JSON form. A circuit edge that the file leaves out is not kept."""
-    record = read_json(path)
-    match record:
-        case {
-            "cfg": {
-                "n_layers": int(layers),
-                "n_heads": int(heads),
-                "d_model": int(width),
-                "parallel_attn_mlp": bool(parallel),
-            },
-            "edges": dict(edges),
-        } if min(layers, heads) > 0 and layers * heads <= 2**13:
-            wiring = Wiring(layers, heads, width, parallel)
-        case _:
-            raise InputError(
-                f"{path} is not a circuit in MIB's JSON form, of up to 8,192 heads. It needs "
-                f"'edges', and a 'cfg' with {', '.join(CFG_KEYS)}."
-            )
-    check_version({"version": record.get("version", 1)}, VERSION, path)
-    nodes = record.get("nodes") if isinstance(record.get("nodes"), dict) else {}
+class _Sizes(BaseModel):
+    n_layers: Annotated[Count, Field(le=MOST_LAYERS)]
+    n_heads: Count
+    d_model: Count
+    parallel_attn_mlp: StrictBool
+
+
+class _Edge(BaseModel):
+    score: Number
+    in_graph: StrictBool
+
+
+class _File(BaseModel):
+    """MIB's JSON form of a circuit, with our two additions."""
+
+    version: Any = 1
+    cfg: _Sizes
+    nodes: Any = None
+    edges: dict[str, _Edge]
+    fitted_on: frozenset[str] = frozenset()
+
+
+@checked
+def load_circuit(path: PathLike, *, flip: bool = False) -> Circuit:
+    """Read a circuit in MIB's JSON form. A circuit edge that the file leaves out is not kept.
+
+    `flip` reverses each score's sign, for a file from a tool that attributes a loss.
+    """
+    record = validated(_File, read_json(path), f"{path}, as a circuit in MIB's JSON form,")
+    check_version({"version": record.version}, VERSION, path)
+    wiring = Wiring(*(getattr(record.cfg, key) for key in CFG_KEYS))
+    if wiring.layers * wiring.heads > MOST_HEADS:
+        raise InputError(f"{path} is over the limit of {MOST_HEADS:,} heads. Check its cfg.")
+    nodes = record.nodes if isinstance(record.nodes, dict) else {}
     if any(isinstance(node, dict) and "neurons" in node for node in nodes.values()):
         raise InputError(f"{path} keeps single neurons. Give a circuit of whole circuit edges.")
 
@@ -135,24 +157,16 @@ def load_circuit(path: PathLike) -> Circuit:
         for names in (wiring.sources, wiring.destinations)
     )
     scores, kept = np.zeros(wiring.exists.shape), np.zeros(wiring.exists.shape, bool)
-    for name, edge in edges.items():
+    for name, edge in record.edges.items():
         source, _, destination = name.partition("->")
         at = sources.get(source, -1), destinations.get(destination, -1)
         if -1 in at or not wiring.exists[at]:
             raise InputError(
                 f"{path}: a model of {wiring} has no circuit edge {name!r}. Fix its cfg."
             )
-        match edge:
-            case {"score": int(score) | float(score), "in_graph": bool(is_kept)} if (
-                abs(score) < math.inf
-            ):
-                scores[at], kept[at] = score, is_kept
-            case _:
-                raise InputError(
-                    f"{path}: the circuit edge {name!r} needs a number as its 'score' and true or "
-                    f"false as its 'in_graph'. It has {edge!r:.80}."
-                )
-    return Circuit("a stored model", wiring, scores, kept, nodes)
+        scores[at], kept[at] = -edge.score if flip else edge.score, edge.in_graph
+    origin = {"fitted_on": record.fitted_on, "is_stored": True}
+    return Circuit("a stored model", wiring, scores, kept, nodes, **origin)
 
 
 @dataclass(frozen=True)
@@ -177,5 +191,5 @@ class FaithfulnessCurve(Curve):
     n: np.ndarray  # [len(x)]
 
     def circuit(self, faithfulness: float = 0.9) -> Circuit:
-        """The smallest circuit on the curve that reaches `faithfulness`."""
-        return self.graph.top(int(self.n[self.x == self.needed(faithfulness)][0]))
+        """The first measured circuit, from the curve's count on, that reaches `faithfulness`."""
+        return self.graph.top(int(self.n[self._reaching(faithfulness)]))

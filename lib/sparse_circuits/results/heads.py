@@ -6,10 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .curves import FEWEST_PROMPTS, Curve, interval_of, resampling
+from ..checks import Share, checked
+from .curves import Curve
+from .intervals import interval_of, resampling
 
 NEAR_CHANCE = 0.6  # an accuracy up to this means that the model cannot do the task
+FEW = 4  # prompts, on which a spread says nothing
 NO_EFFECT = 1e-5  # effects below this are rounding
+
+
+def mean_gain(gains: np.ndarray) -> float:
+    """What a share is taken of: the mean over prompts, or NaN if that is only rounding."""
+    return float(gains.mean()) if abs(gains.mean()) >= NO_EFFECT else np.nan
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -19,6 +27,7 @@ class Scores:
     clean: np.ndarray  # [prompt]
     corrupt: np.ndarray  # [prompt]
     right: np.ndarray  # [prompt]: 1 where the clean prompt is answered rightly, else 0, or NaN
+    is_signed: bool = True  # the metric's zero and sign have a meaning
 
     def __repr__(self) -> str:
         return (
@@ -28,14 +37,14 @@ class Scores:
 
     @property
     def accuracy(self) -> float:
-        """The share of clean prompts that the metric calls right. NaN for a user's own metric."""
+        """The share of clean prompts that the metric calls right. NaN if it judges none."""
         return float(self.right.mean())
 
-    @property
-    def nothing_to_explain(self) -> str:
-        """Why, if so. With more prompts than these few, an interval makes that judgement."""
+    def nothing_to_explain(self, ablation: str) -> str:
+        """A sentence, if a few corrupt prompts keep their answers. More are judged by spread."""
         clean, corrupt = self.clean.mean(), self.corrupt.mean()
-        if len(self.clean) < FEWEST_PROMPTS and self.accuracy > 0 and corrupt > clean / 2 > 0:
+        is_few = len(self.clean) < FEW and ablation == "corrupt"
+        if is_few and self.accuracy > 0 and corrupt > clean / 2 > 0:
             return (
                 f"There is nothing to explain in {self.model}: the corrupt prompt keeps the "
                 f"answer. It scores {corrupt:.3f}, and the clean prompt {clean:.3f}. Change "
@@ -45,12 +54,25 @@ class Scores:
 
     @property
     def doubts(self) -> list[str]:
-        """Reasons not to trust an analysis of this task."""
+        """A sentence, if the model cannot do the task."""
         if not self.accuracy <= NEAR_CHANCE:
-            return [self.nothing_to_explain] if self.nothing_to_explain else []
+            return []
         return [
             f"{self.model} cannot do {self.task}: its accuracy is {self.accuracy:.2f}, near or "
             "below chance. Check the answers, or use a stronger model."
+        ]
+
+    def doubts_under(self, ablation: str, gains: np.ndarray) -> list[str]:
+        """Reasons not to trust a share of `gains` [prompt], the effect that is to be explained."""
+        doubts = [*self.doubts, *filter(None, [self.nothing_to_explain(ablation)])]
+        low, high = interval_of(resampling(len(gains)) @ gains / len(gains))
+        if low > NO_EFFECT or (high < -NO_EFFECT and not self.is_signed):
+            return doubts
+        return [
+            *doubts,
+            f"These parts of {self.model} carry none of {self.task}: their joint effect "
+            f"({low:.3g} to {high:.3g}) is not clearly above 0, so a share of it is noise. Use "
+            "more prompts, or corrupt prompts that change the answer.",
         ]
 
 
@@ -72,7 +94,8 @@ class Effects:
         kind = "Estimated effects" if self.is_estimate else "Effects"
         return f"{kind} in {self.scores.model} on {self.scores.task}, largest first: {heads}"
 
-    def important(self, share: float = 0.05) -> dict[str, float]:
+    @checked
+    def important(self, share: Share = 0.05) -> dict[str, float]:
         """How many places, and how many layers and positions with one, an average prompt has.
 
         A place counts if patching it alone moves the metric by `share` of the mean difference
@@ -92,10 +115,11 @@ class GainCurve(Curve):
 
     scores: Scores
     gains: np.ndarray  # [prompt]: m_all - m_0
+    ablation: str
 
     @property
     def nothing_to_explain(self) -> str:
-        return self.scores.nothing_to_explain
+        return self.scores.nothing_to_explain(self.ablation)
 
     @property
     def share(self) -> float:
@@ -105,15 +129,7 @@ class GainCurve(Curve):
 
     @property
     def doubts(self) -> list[str]:
-        low, high = interval_of(resampling(self.prompts) @ self.gains / self.prompts)
-        if low > NO_EFFECT or high < -NO_EFFECT:
-            return self.scores.doubts
-        return [
-            *self.scores.doubts,
-            f"The {self.unit} of {self.model} carry none of {self.scores.task}: their joint effect "
-            f"({low:.3g} to {high:.3g}) cannot be told from 0, so the curve is noise. Use more "
-            "prompts, or corrupt prompts that change the answer.",
-        ]
+        return self.scores.doubts_under(self.ablation, self.gains)
 
     def by_prompt(self) -> pd.DataFrame:
         """m_k - m_0 in the metric's own units: a row for each prompt, and a column for each k."""
@@ -134,14 +150,16 @@ class EffectCurve(GainCurve):
     ranks: np.ndarray  # [prompt, layer, head]: 0 for the head that is kept first
     active: np.ndarray  # [prompt]: heads whose output differs between the two prompts
     ranking: str
-    ablation: str
+    strength: np.ndarray  # [layer, head]: the mean absolute effect, or else the mean rank reversed
 
-    def heads(self, threshold: float = 0.9) -> pd.DataFrame:
+    @checked
+    def heads(self, threshold: Share = 0.9) -> pd.DataFrame:
         """The heads in the circuit at `threshold`, and the share of prompts that keep each."""
-        share = (self.ranks < self.needed(threshold)).mean(0)
+        share = (self.ranks < self.x[self._reaching(threshold)]).mean(0)
         layer, head = share.nonzero()
         frame = pd.DataFrame({"layer": layer, "head": head, "share": share[layer, head]})
-        return frame.sort_values("share", ascending=False, kind="stable", ignore_index=True)
+        order = np.lexsort((-self.strength[layer, head], -share[layer, head]))
+        return frame.iloc[order].reset_index(drop=True)
 
     def summary(self, threshold: float = 0.9) -> dict[str, Any]:
         return super().summary(threshold) | {"active_heads": float(self.active.mean())}

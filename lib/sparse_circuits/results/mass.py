@@ -40,7 +40,7 @@ class Mass:
 
     def against(self, sparse: "Mass", threshold: float = 0.9) -> list[Comparison[Curve]]:
         """This model's counts over `sparse`'s on the same prompts: attention edges, then heads."""
-        if self.texts != sparse.texts:
+        if not isinstance(sparse, Mass) or self.texts != sparse.texts:
             raise InputError("These results are of different prompts. Give both models the same.")
         return [
             Comparison("Edges", self.edges, sparse.edges, threshold),

@@ -1,14 +1,14 @@
 """Traces: the attention edges that explain one prompt pair, and summaries over many."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..checks import Count, checked
 from ..errors import InputError
-from .curves import FEWEST_PROMPTS, interval_of, resampling
+from .intervals import interval_of, weights
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -41,7 +41,18 @@ class Trace:
         places = self.edges[["layer", "head", "query", "key"]].to_numpy().tolist()
         return {"model": self.model, "answer": self.answer, **found, "places": places}
 
-    def describe(self, count: int = 3) -> str:
+    def _alone(self) -> "Traces":
+        return Traces(self.model, "one prompt", [(*self.tokens, *self.corrupt_tokens)], [self])
+
+    def paired(self, sparse: "Trace") -> list[list["Trace"]]:
+        """As `Traces.paired`, so that a task of one prompt needs no other code."""
+        return self._alone().paired(sparse._alone())
+
+    def against(self, sparse: "Trace") -> dict[str, Any]:
+        return self._alone().against(sparse._alone())
+
+    @checked
+    def describe(self, count: Count = 3) -> str:
         """The strongest attention edges, as sentences."""
         return " ".join(
             f"At {edge.query_token!r}, head {edge.layer}.{edge.head} "
@@ -56,7 +67,7 @@ class Traces:
 
     model: str
     title: str
-    prompts: Sequence[tuple[int, ...]]
+    source: object  # the prompts and metric, which two results must share to be compared
     each: list[Trace | None]
 
     def __repr__(self) -> str:
@@ -76,7 +87,7 @@ class Traces:
 
     def paired(self, sparse: "Traces") -> list[list[Trace]]:
         """This model's trace and that of `sparse`, for each prompt that has both."""
-        if self.prompts != sparse.prompts:
+        if not isinstance(sparse, Traces) or self.source != sparse.source:
             raise InputError("These traces are of different prompts. Give both models the same.")
         both = zip(self.each, sparse.each, strict=True)
         pairs = [[a, b] for a, b in both if a is not None and b is not None]
@@ -88,8 +99,7 @@ class Traces:
         """Geometric mean sizes over those prompts, and their ratio, with 95% intervals."""
         logs = np.log([[len(a), len(b)] for a, b in self.paired(sparse)])
         logs = np.column_stack([logs, logs[:, 0] - logs[:, 1]])
-        ends = np.exp(interval_of(resampling(len(logs)) @ logs / len(logs)))
-        ends *= 1 if len(logs) >= FEWEST_PROMPTS else np.nan
+        ends = np.exp(interval_of(weights(len(logs)) @ logs))
         row: dict[str, Any] = {"task": self.title, "prompts": len(logs)}
         names = ("dense", "sparse", "ratio")
         for name, value, low, high in zip(names, np.exp(logs.mean(0)), *ends, strict=True):

@@ -4,28 +4,31 @@ import codecs
 import contextlib
 import hashlib
 import io
+import itertools
 import json
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from charset_normalizer import from_bytes
 
+from ..checks import PathLike as PathLike
 from ..errors import InputError, warn
-
-PathLike = str | os.PathLike[str]
 
 SCRATCH = ".partial-sparse-circuits-"  # starts the name of a folder of half-written files
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 32
-ENCODINGS = {"utf_8": "UTF-8", "cp1252": "Windows-1252 (cp1252)"}
-ENCODINGS |= dict.fromkeys(["utf_16", "utf_16_le", "utf_16_be"], "UTF-16")
+ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be"]
+# No Western text has these in Windows-1252: UTF-8's accents and quotes, or a word of accents only.
+MISREAD = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80|[\xc0-\xff]{5}")
 
 # Names a folder that takes a notebook's files in place of its `out`. The notebook runner moves
 # them to `out` once the last cell has succeeded.
 STAGING = "SPARSE_CIRCUITS_STAGING"
+PENDING = ".pending"  # ends the name of a folder whose files wait for their figure
 
 # A wheel carries data/ and notebooks/ inside the package; a checkout has them at its root.
 _PACKAGE = Path(__file__).parents[1]
@@ -47,15 +50,42 @@ def writable_folder(path: PathLike) -> Path:
     return folder
 
 
+def new_folder(parent: PathLike, name: str) -> Path:
+    """Create the first of `name-1`, `name-2` and so on that does not exist yet."""
+    parent = writable_folder(parent)
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := parent / f"{name}-{number}").mkdir()
+            break
+    return folder
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    """Make every move, or if one fails, take back the others."""
+    with contextlib.ExitStack() as undo:
+        for source, target in moves:
+            source.replace(target)
+            undo.callback(target.replace, source)
+        undo.pop_all()
+
+
 @contextlib.contextmanager
-def staged(folder: PathLike) -> Iterator[Path]:
-    """Yield a scratch folder, whose files move into `folder` only if the block finishes."""
+def staged(folder: PathLike, retired: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield a scratch folder. If the block finishes, all of its files move into `folder`, or none.
+
+    The files named in `retired` go at the same time. It is read only once the block has ended.
+    """
     target = writable_folder(folder)
     try:
         with tempfile.TemporaryDirectory(dir=target, prefix=SCRATCH) as scratch:
-            yield Path(scratch).resolve()
-            for path in Path(scratch).iterdir():
-                path.replace(target / path.name)
+            new, old = (writable_folder(Path(scratch, name).resolve()) for name in ("new", "old"))
+            yield new
+            names = sorted(path.name for path in new.iterdir())
+            leaving = [name for name in {*names, *retired} if (target / name).is_file()]
+            if names == leaving and len(names) == 1:  # one file is replaced with no gap
+                leaving = []
+            moves = [(target / name, old / name) for name in leaving]
+            _move_all(moves + [(new / name, target / name) for name in names])
     except OSError as error:
         raise InputError(
             f"Cannot write to the folder {target} ({error.strerror}). Make room there, or choose "
@@ -86,48 +116,67 @@ def write_json(path: PathLike, value: Any, indent: int | None = 1) -> None:
     write_text(path, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def open_text(path: PathLike) -> TextIO:
-    """A UTF-8, UTF-16 or Windows-1252 file, with `\\n` for every kind of line end."""
+def read_bytes(path: PathLike) -> bytes:
     file = Path(path).expanduser()
     try:
         if file.stat().st_size > MAX_BYTES:
             raise InputError(f"{file} is over the limit of {MAX_BYTES >> 20} MiB. Split it.")
-        raw = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+        return file.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
+
+
+def read_text(path: PathLike) -> str:
+    """A user's UTF-8, UTF-16 or Windows-1252 file, with `\\n` for every kind of line end."""
+    raw = read_bytes(path).removeprefix(codecs.BOM_UTF8)
     # Prompts can look like noise, so the threshold is one at which none is rejected for that.
-    match = from_bytes(raw, cp_isolation=[*ENCODINGS], threshold=10, preemptive_behaviour=False)
-    if (best := match.best()) is None or "\0" in str(best):
-        raise InputError(f"{file} is not a text file. Save it as UTF-8 text.")
-    if best.encoding != "utf_8":
-        warn(
-            f"{file} is not UTF-8, and was read as {ENCODINGS[best.encoding]}. If its accents "
-            "come out wrong, save it again as UTF-8."
-        )
-    return io.TextIOWrapper(io.BytesIO(raw), best.encoding)
+    best = from_bytes(raw, cp_isolation=ENCODINGS, threshold=10, preemptive_behaviour=False).best()
+    if best is None or "\0" in str(best):
+        raise InputError(f"{path} is not a text file. Save it as UTF-8 text.")
+    if best.encoding == "cp1252":
+        if MISREAD.search(raw):
+            raise InputError(f"{path} mixes encodings, or has an uncommon one. Save it as UTF-8.")
+        warn(f"{path} is not UTF-8, and was read as Windows-1252.")
+    return io.TextIOWrapper(io.BytesIO(raw), best.encoding).read()
+
+
+def json_values(text: str, where: object) -> Iterator[tuple[int, Any]]:
+    """Each JSON value in `text`, with the line on which it starts."""
+    too_deep = InputError(f"{where} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    decoder, next_value = json.JSONDecoder(strict=False), re.compile(r"\S")
+    line, start, end = 1, 0, 0
+    while found := next_value.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except RecursionError:
+            raise too_deep from None
+        except ValueError as error:
+            raise InputError(f"{where} is cut off or is not valid JSON: {error}.") from None
+        level = [value]
+        for _ in range(MAX_DEPTH + 1):
+            nested = (v for v in level if type(v) in (dict, list))
+            level = [child for v in nested for child in (v.values() if type(v) is dict else v)]
+        if level:
+            raise too_deep
+        yield line, value
 
 
 def parse_json(text: str, where: object) -> Any:
-    too_deep = InputError(f"{where} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-    try:
-        value = json.loads(text, strict=False)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise InputError(f"{where} is cut off or is not valid JSON: {error}.") from None
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nested = (
-            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
-        )
-        level = [child for children in nested for child in children]
-    if level:
-        raise too_deep
-    return value
+    values = list(itertools.islice(json_values(text, where), 2))
+    if len(values) != 1:
+        raise InputError(f"{where} is cut off or is not valid JSON: it must hold one value.")
+    return values[0][1]
 
 
 def read_json(path: PathLike) -> Any:
-    return parse_json(open_text(path).read(), path)
+    """A JSON file that a user may have edited."""
+    return parse_json(read_text(path), path)
+
+
+def read_data(name: str) -> Any:
+    """One of the shipped JSON files."""
+    return json.loads((DATA / name).read_text("utf-8"))
 
 
 def check_version(record: Any, newest: int, where: object) -> None:

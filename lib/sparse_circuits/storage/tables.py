@@ -1,4 +1,4 @@
-"""Tables as people save them: CSV, TSV, JSON and JSONL files, DataFrames and lists of dicts.
+"""Tables as people save them: CSV, TSV, Excel, Parquet, JSON and JSONL, or given in memory.
 
 Cells of a text table stay text, so "None" is a name and "05" keeps its zero.
 """
@@ -9,20 +9,23 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import zipfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import pandas as pd
 
+from ..checks import PathLike
 from ..errors import InputError
-from .files import PathLike, open_text, parse_json, write_text
-from .texts import json_lines
+from .files import MAX_BYTES, json_values, read_bytes, read_text, write_text
 
 MAX_ROWS = 200_000
 HEADER_SEARCH = 30  # lines in which a header is looked for, below any title
+SPARE_CELLS = 64  # that a row may have beyond its header, so long as they are empty
 
 Row = tuple[str, dict[str, Any]]  # where it stands, and its cells by normalised column name
+Records = Iterable[tuple[str, Any]]  # where each stands, and what it holds
 IsHeader = Callable[[Sequence[str]], bool]
 
 
@@ -44,40 +47,72 @@ def _check_count(rows: int, where: object) -> None:
         raise InputError(f"{where} is over the limit of {MAX_ROWS:,} rows. Give a part of it.")
 
 
-def _delimited(file: TextIO, where: object, is_header: IsHeader, wanted: str) -> Iterator[Any]:
-    top, line = list(itertools.islice(file, HEADER_SEARCH)), 1
+def _under_header(cells: pd.DataFrame, places: Iterable[str], where: object) -> Records:
+    """The rows of a table whose first row is its header."""
+    header, *rows = cells.dropna(axis=1, how="all").fillna("").to_numpy(object).tolist()
+    width = int(cells.iloc[0].notna().sum())
+    for place, row in zip(itertools.islice(places, 1, None), rows, strict=False):
+        if beyond := [at for at in range(width, len(row)) if not is_blank(row[at])]:
+            raise InputError(
+                f"{where}, {place}, has {beyond[-1] + 1} cells and its header {width}. Put double "
+                "quotes around text that contains the delimiter."
+            )
+        if row != header:  # files joined end to end repeat it
+            yield place, zip(header, row, strict=True)
+
+
+def _delimited(text: str, where: object, is_header: IsHeader, wanted: str) -> Records:
+    lines = text.split("\n", HEADER_SEARCH)
     try:
-        for (skipped, text), delimiter in itertools.product(enumerate(top), ",;\t|"):  # noqa: B007
-            dialect: Any = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in text}
-            if is_header([column_key(cell) for cell in next(csv.reader([text], **dialect), [])]):
+        for skipped, line in enumerate(lines[:HEADER_SEARCH]):  # noqa: B007
+            delimiter = max(",;\t|", key=line.count)
+            dialect: Any = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+            if is_header([*map(column_key, header := next(csv.reader([line], **dialect), []))]):
                 break
         else:
-            start = "".join(top)[:80]
-            raise InputError(f"{where} starts {start!r}, and has no header with {wanted}")
-        # Rows are counted first, which is several times faster than keeping them.
-        counted = csv.reader(itertools.chain(top[skipped:], file), **dialect)
-        _check_count(sum(1 for _ in itertools.islice(counted, 1, MAX_ROWS + 2)), where)
-        file.seek(0)
-        reader = csv.reader(itertools.islice(file, skipped, None), strict=True, **dialect)
-        header = next(reader)
-        line = skipped + reader.line_num + 1
-        for cells in reader:
-            if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
-                raise InputError(
-                    f"{where}, line {line}, has {len(cells)} cells and its header {len(header)}. "
-                    f"Put double quotes around text that contains {delimiter!r}."
-                )
-            if cells != header:  # files joined end to end repeat it
-                yield f"line {line}", zip(header, cells, strict=False)
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
+            raise InputError(f"{where} starts {text[:80]!r}, and has no header with {wanted}")
+        cells = pd.read_csv(
+            io.StringIO("\n".join(lines[skipped:])),
+            engine="python",  # the only one that refuses a stray quote
+            names=range(len(header) + SPARE_CELLS),
+            nrows=MAX_ROWS + 2,
+            dtype=object,
+            keep_default_na=False,
+            skip_blank_lines=False,
+            **dialect,
+        )
+    except (csv.Error, pd.errors.ParserError) as error:
         raise InputError(
-            f"{where}, line {line}, cannot be read as a table ({error}). "
-            "Check its double quotes, and that the file is not cut off."
+            f"{where} cannot be read as a table ({error}). Check its double quotes, and that the "
+            "file is not cut off."
         ) from None
+    heights = ("".join(filter(None, row)).count("\n") + 1 for row in cells.to_numpy())
+    starts = itertools.accumulate(heights, initial=skipped + 1)
+    return _under_header(cells, (f"line {start}" for start in starts), where)
 
 
-def _records(value: Any, where: object) -> Iterator[tuple[str, Any]]:
+def _workbook(file: io.BytesIO, where: object, is_header: IsHeader, wanted: str) -> Records:
+    if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_BYTES:
+        raise InputError(f"{where} unpacks to over the limit of {MAX_BYTES >> 20} MiB. Split it.")
+    options = {"header": None, "dtype": object, "keep_default_na": False}
+    sheets = pd.read_excel(file, None, nrows=HEADER_SEARCH + MAX_ROWS + 1, **options)
+    found = {}
+    for name, cells in sheets.items():
+        top = cells.head(HEADER_SEARCH).iterrows()
+        headers = [at for at, row in top if is_header([column_key(cell) for cell in row])]
+        if headers:
+            found[name] = cells.loc[headers[0] :]
+    if len(found) != 1:
+        raise InputError(f"{where} needs one sheet with {wanted} It has {len(found)}.")
+    (cells,) = found.values()
+    return _under_header(cells, (f"row {at + 1}" for at in cells.index), where)
+
+
+def _records(value: Any, where: object) -> Records:
+    if isinstance(value, pd.DataFrame):
+        value = [
+            zip(value.columns, row, strict=True) for row in value[: MAX_ROWS + 1].to_numpy(object)
+        ]
     if isinstance(value, Mapping):
         lists = {column_key(k): v for k, v in value.items() if isinstance(v, list)}
         nested = [v for v in lists.values() if v and isinstance(v[0], Mapping)]
@@ -87,32 +122,50 @@ def _records(value: Any, where: object) -> Iterator[tuple[str, Any]]:
     return ((f"row {number}", record) for number, record in enumerate(value, 1))
 
 
-def _file(path: Path, is_header: IsHeader, wanted: str) -> Iterator[tuple[str, Any]]:
-    file, suffix = open_text(path), path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        return _delimited(file, path, is_header, wanted)
-    text = file.read()
-    if suffix in (".jsonl", ".ndjson") or re.match(r"\s*\{[^\n]*\}[ \t]*\n\s*\{", text):
-        return json_lines(text, path)
-    if suffix == ".json" or text.lstrip().startswith(("[", "{")):
-        return _records(parse_json(text, path), path)
-    return _delimited(io.StringIO(text), path, is_header, wanted)
+def _binary(path: Path, is_header: IsHeader, wanted: str) -> Records:
+    file = io.BytesIO(read_bytes(path))
+    try:
+        if path.suffix.lower() == ".xlsx":
+            return _workbook(file, path, is_header, wanted)
+        import pyarrow.parquet  # it takes a while, and only this needs it
+
+        _check_count(pyarrow.parquet.read_metadata(file).num_rows, path)
+        return _records(pd.read_parquet(file), path)
+    except InputError:
+        raise
+    except (ValueError, OSError, KeyError, SyntaxError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is damaged, or no {path.suffix} file ({error}).") from None
 
 
-def read_table(source: Any, where: object, is_header: IsHeader, wanted: str) -> list[Row]:
-    """The non-empty rows. `is_header` knows the header; `wanted` describes it in a refusal."""
-    if isinstance(source, str | os.PathLike):
-        records = _file(Path(source), is_header, wanted)
-    elif isinstance(source, pd.DataFrame):
-        cells = (zip(source.columns, row, strict=True) for row in source.to_numpy(object))
-        records = _records(cells, where)
-    else:
-        records = _records(source, where)
+def _file(path: Path, is_header: IsHeader, wanted: str) -> Records:
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".parquet"):
+        return _binary(path, is_header, wanted)
+    text = read_text(path)
+    if suffix in (".csv", ".tsv") or not (".json" in suffix or re.match(r"\s*[\[{]", text)):
+        return _delimited(text, path, is_header, wanted)
+    values = list(itertools.islice(json_values(text, path), MAX_ROWS + 1))
+    is_row = suffix in (".jsonl", ".ndjson") and values and isinstance(values[0][1], dict)
+    if len(values) == 1 and not is_row:
+        return _records(values[0][1], path)
+    return [(f"line {line}", value) for line, value in values]
 
+
+def read_table(
+    source: Any, where: object, is_header: IsHeader, wanted: str, unnamed: Sequence[str] = ()
+) -> list[Row]:
+    """The non-empty rows. `is_header` knows the header, and `wanted` describes it in a refusal.
+
+    A row may be a plain list, if `unnamed` gives the names of exactly its cells.
+    """
+    is_path = isinstance(source, str | os.PathLike)
+    records = _file(Path(source), is_header, wanted) if is_path else _records(source, where)
     found = list(itertools.islice(records, MAX_ROWS + 1))
     _check_count(len(found), where)
     rows = []
     for place, record in found:
+        if isinstance(record, list | tuple) and len(record) == len(unnamed) > 0:
+            record = zip(unnamed, record, strict=True)
         if not isinstance(record, Mapping | zip):
             raise InputError(f"{where}, {place}, is {record!r:.60}. Give an object with {wanted}")
         row: dict[str, Any] = {}

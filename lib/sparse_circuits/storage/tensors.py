@@ -9,8 +9,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from ..checks import PathLike
 from ..errors import InputError
-from .files import PathLike, check_version, parse_json, write_bytes
+from .files import check_version, parse_json, write_bytes
 
 VERSION = 1
 

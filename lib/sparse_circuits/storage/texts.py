@@ -1,5 +1,6 @@
 """Running text, for training and measuring: from strings, a text file or a JSONL file."""
 
+import itertools
 import os
 import random
 import re
@@ -10,9 +11,10 @@ from typing import Any
 
 import pandas as pd
 
-from ..errors import InputError, check_count
+from ..checks import Count, PathLike, Whole, checked
+from ..errors import InputError
 from ..progress import say
-from .files import DATA, PathLike, open_text, parse_json
+from .files import DATA, json_values, read_text
 
 EVALUATION = DATA / "evaluation.jsonl"
 LONG_EVALUATION = DATA / "evaluation_long.jsonl"
@@ -23,21 +25,13 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
 
 
-def json_lines(text: str, where: object) -> Iterator[tuple[str, Any]]:
-    """Each non-empty line's place and value. A file that holds one list gives its items."""
-    if text.lstrip().startswith("["):
-        for number, item in enumerate(parse_json(text, where), 1):
-            yield f"row {number}", item
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"line {number}", parse_json(line, f"{where}, line {number},")
-
-
 def _passages(path: Path) -> Iterable[Any]:
-    text = open_text(path).read()
+    text = read_text(path)
     if path.suffix.lower() in (".jsonl", ".ndjson"):
-        return (value for _, value in json_lines(text, path))
+        values = (
+            value if isinstance(value, list) else [value] for _, value in json_values(text, path)
+        )
+        return itertools.chain.from_iterable(values)
     if path.suffix.lower() in (".json", ".csv", ".tsv"):
         raise InputError(f"{path} would be read as prose. Give a .txt or a .jsonl file.")
     text = re.sub(r"(?<![ \t])[ \t]+\n", "\n", text.strip())
@@ -67,6 +61,8 @@ def read_texts(source: Iterable[Any] | PathLike | None) -> Iterator[str]:
         if "text" not in source:
             raise InputError("A table of texts needs a column named text. Or give that column.")
         source = [source["text"]] if isinstance(source["text"], str) else source["text"]
+    if not isinstance(source, Iterable):
+        raise InputError(f"{source!r:.60} is no text. Give a list of strings, or a file's path.")
     for number, item in enumerate(source, 1):
         text = item.get("text") if isinstance(item, Mapping) else item
         if not isinstance(text, str):
@@ -78,12 +74,12 @@ def read_texts(source: Iterable[Any] | PathLike | None) -> Iterator[str]:
             yield tidy(text)
 
 
-def sentences(source: Iterable[str] | PathLike | None, n: int, seed: int = 0) -> list[str]:
+@checked
+def sentences(source: Any, n: Count, seed: Whole = 0) -> list[str]:
     """A seeded sample of at most `n` passages' first sentences, each cut before its last word.
 
     The cut leaves the model a word to predict. At most 24 words are kept.
     """
-    check_count("The number of prompts", n)
     cut = []
     for passage in read_texts(source):
         words = re.split(r"(?<=[a-z]{2}[.!?])\s|\n", passage.strip())[0].split()

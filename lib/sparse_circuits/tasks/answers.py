@@ -8,66 +8,86 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..errors import InputError
 from ..models.model import Model
 from ..storage.texts import tidy
-from .cells import BadRow, shown, whole_number
+from .cells import BadRow, whole_number
+
+LONGEST = 16  # tokens of an answer that count towards its likelihood
+RIVALS = 8  # the first answers of a long list, which decide for all of it
 
 
-def needs_space(prompt: str, answer: str) -> bool:
-    """Whether `answer`, typed bare, starts a new word after `prompt`, by the text alone."""
-    last, first = prompt[-1], answer[0]
-    if not first.isalnum() or unicodedata.east_asian_width(first) == "W":
-        return False
-    if last.isdigit() and first.isdigit():
-        return False
-    if last == '"':
-        return prompt.count('"') % 2 == 0
-    return not (last.isspace() or last in "([{<“‘'/-_$£€#@")  # noqa: RUF001
+def _is_latin(character: str) -> bool:
+    return character.isalpha() and unicodedata.name(character, "").startswith("LATIN")
 
 
-def is_open(prompt: str, answer: str) -> bool:
-    """Whether the text allows both spellings: after an apostrophe or a dash, or within a number."""
-    if answer[0].isdigit() and re.search(r"\d[.,:]?$", prompt):
-        return True
-    is_word = answer[0].isalnum() and answer not in ("d", "ll", "m", "re", "s", "t", "ve")
-    return is_word and bool(re.search(r"(\S['’]|\s-+)$", prompt))  # noqa: RUF001
+def _is_plain(prompt: str, answer: str) -> bool:
+    """Whether the text alone shows that the answer starts a new word."""
+    return answer[0] == " " or (_is_latin(prompt[-1]) and _is_latin(answer[0]))
 
 
 def _tokens(model: Model, prompt: str, text: str) -> list[int]:
-    before, whole = model.encode(prompt), model.encode(prompt + text)
-    return whole[len(before) :] if whole[: len(before)] == before else model.encode(text, bos=False)
+    """The tokens of `text` after `prompt` or, if the two would merge, after a line break."""
+    for lead in (prompt, "\n"):
+        before, whole = model.encode(lead), model.encode(lead + text)
+        if whole[: len(before)] == before:
+            return whole[len(before) :]
+    return model.encode(text, bos=False)
 
 
-def spell(model: Model, prompt: str, answers: Sequence[Any], whole: bool) -> list[list[int]]:
-    """Each answer's tokens after `prompt`. With `whole`, only a single token will do.
+def _takes_space(model: Model, prompt: str, words: list[str]) -> bool:
+    """Whether the model is likelier to write one of `words` with a space after `prompt`.
 
-    Where the text leaves the leading space open, the spelling that the model finds likelier wins.
+    Whole texts are compared, since a word can merge with the prompt's last token, as in "don't".
     """
-    spellings = []  # [answer][without or with a space]: the tokens
+    most = min(len(model.prompt_ids(prompt)) + LONGEST, (model.context or model.window) + 1)
+
+    @functools.lru_cache(1)
+    def log_probs(ids: tuple[int, ...]) -> Tensor:
+        return model.logits(ids)[0].log_softmax(-1)
+
+    def log_prob(text: str) -> float:
+        ids = model.encode(text, most=most)
+        return float(log_probs(tuple(ids[:-1]))[range(len(ids) - 1), ids[1:]].sum())
+
+    bare, spaced = (
+        np.logaddexp.reduce([log_prob(prompt + space + word) for word in words[:RIVALS]])
+        for space in ("", " ")
+    )
+    return bool(spaced > bare)
+
+
+def spell(model: Model, prompt: str, answers: Sequence[Any]) -> list[list[int]]:
+    """Each answer's tokens after `prompt`.
+
+    A Latin word after a Latin word gets a space, and so does an answer that is typed with one. The
+    model decides for the rest: once for all words and numbers, so that rivals are spelt alike, and
+    once for all signs.
+    """
+    texts = []
     for answer in answers:
         if isinstance(answer, bool) or not isinstance(answer, str | int | np.integer):
             raise BadRow(f"the answer {answer!r} is not text; put it in quotes")
-        text = tidy(str(answer))
-        if not (word := text.strip(" ")):
+        if not (text := tidy(str(answer))).strip(" "):
             raise BadRow("an answer is empty")
-        is_typed = text[0] == " " and prompt[-1] != " "
-        spaces = [is_typed or needs_space(prompt, word)] * 2
-        spaces = [False, True] if is_open(prompt, word) and not is_typed else spaces
-        spellings.append([_tokens(model, prompt, " " * space + word) for space in spaces])
-    options = [[both[space] for both in spellings] for space in range(2)]
-    if options[0] != options[1]:
-        logits = model.logits(model.encode(prompt))[0, -1]
-        options.sort(key=lambda option: -logits[[ids[0] for ids in option]].logsumexp(0))
-    for ids in options[0] if whole else ():
-        if len(ids) != 1:
-            raise BadRow(
-                f"the answer {model.tokenizer.decode(ids)!r} is {len(ids)} tokens, not one: "
-                f"{shown(model, ids)}. To compare the first tokens that differ, give "
-                'answer_tokens="first" (--answer-tokens first)'
-            )
-    return options[0]
+        texts.append(text.rstrip(" "))
+
+    @functools.cache
+    def decided(is_word: bool) -> bool:
+        alike = [
+            text for text in texts if not _is_plain(prompt, text) and text[0].isalnum() == is_word
+        ]
+        return _takes_space(model, prompt, alike)
+
+    spelt = []
+    for text in texts:
+        has_space = prompt[-1] != " " and (_is_plain(prompt, text) or decided(text[0].isalnum()))
+        if not (ids := _tokens(model, prompt, " " * has_space + text.lstrip(" "))):
+            raise BadRow(f"the answer {text!r} has no token")
+        spelt.append(ids)
+    return spelt
 
 
 def shared_lead(answers: Sequence[list[int]]) -> list[int]:

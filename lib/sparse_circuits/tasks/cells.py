@@ -29,4 +29,4 @@ def whole_number(cell: Any) -> int | None:
 
 
 def shown(model: Model, ids: list[int]) -> str:
-    return str(model.pieces(ids[:60])) + (f" and {len(ids) - 60} more" if ids[60:] else "")
+    return str(model.labels(ids[:60])) + (f" and {len(ids) - 60} more" if ids[60:] else "")

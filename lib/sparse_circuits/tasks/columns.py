@@ -25,6 +25,8 @@ COLUMNS = {
     "wrong_answer_ids": ("wrong_answer_ids", "incorrect_idx"),
     "label": ("label",),
 }
+SAMPLE = 8  # rows on which ids without words are checked
+UNLIKELY = 1e-4  # of the top token's probability; such an answer is also below a uniform guess
 OURS = {alias: name for name, aliases in COLUMNS.items() for alias in aliases}
 WANTED = (
     "the columns clean and corrupt, and answer and wrong_answer (or correct_idx and "
@@ -104,7 +106,8 @@ def check_ids(rows: list[Row], where: str, model: Model) -> None:
     for place, row in rows:
         for name, ids in SIDES.items():
             words = [str(word).strip() for word in as_list(row.get(name, []))]
-            for token in filter(None, map(whole_number, as_list(row.get(ids, [])))):
+            numbers = map(whole_number, as_list(row.get(ids, [])))
+            for token in (number for number in numbers if number is not None):
                 if not 0 <= token < vocab:
                     problem = f"is outside the vocabulary of {model.name} ({vocab:,} tokens)"
                 elif words and not any(spells(token, word) for word in words):
@@ -118,16 +121,17 @@ def check_ids(rows: list[Row], where: str, model: Model) -> None:
                 )
 
 
-def warn_of_unlikely_ids(pairs: Sequence[Pair], where: str, model: Model) -> None:
+def unlikely_ids(pairs: Sequence[Pair], where: str, model: Model) -> list[str]:
     """Ids without words can only be checked by whether the model would ever say them."""
-    chances = [
-        model.logits(pair.clean)[0, -1].log_softmax(0)[[*pair.answers, *pair.wrong_answers]].max()
-        for pair in pairs[:5]
-        if pair.answers
+    margins = []
+    for pair in (pair for pair in pairs[:SAMPLE] if pair.answers):
+        log_probs = model.logits(pair.clean)[0, -1].log_softmax(0)
+        floor = min(-math.log(2 * model.vocab), float(log_probs.max()) + math.log(UNLIKELY))
+        margins.append(float(log_probs[[*pair.answers, *pair.wrong_answers]].max()) - floor)
+    if not margins or np.median(margins) >= 0:
+        return []
+    read = pairs[0].row["answers"] + pairs[0].row["wrong_answers"]
+    return [
+        f"{where}: {model.name} finds these answers wildly unlikely, so the ids seem to be another "
+        f"tokenizer's. The first row's read {read}. Give the answers as words."
     ]
-    if chances and np.median([float(chance) for chance in chances]) < -math.log(2 * model.vocab):
-        warn(
-            f"{where}: {model.name} finds these answers wildly unlikely. The first row's ids read "
-            f"{pairs[0].row['answers'] + pairs[0].row['wrong_answers']}. If those are not the "
-            "words that you meant, the ids are another tokenizer's: give the answers as words."
-        )

@@ -1,22 +1,24 @@
 """`load_task`: a built-in task, a task file, a DataFrame or a list of dicts."""
 
+import functools
 import itertools
 import os
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from ..errors import InputError, check_choice, check_count, warn
-from ..models.model import Model, check_model
+from ..checks import Count, Whole, checked
+from ..errors import InputError, check_choice, refuse_unless, warn
+from ..models.model import Model
 from ..progress import say
-from ..storage.files import DATA, read_json
+from ..storage.files import DATA, read_data
 from ..storage.tables import MAX_ROWS, Row
 from .cells import BadRow
-from .columns import WANTED, check_ids, column_hint, read_rows, warn_of_unlikely_ids
+from .columns import WANTED, check_ids, column_hint, read_rows, unlikely_ids
 from .metrics import METRICS, MetricFunction, metric_of
 from .pair import Pair
+from .reference import Reference, from_rows, from_templates
 from .rows import RowReader, has_stray_space
 from .task import Task
 from .templates import corruptions, draw_rows
@@ -25,20 +27,23 @@ Item = TypeVar("Item")
 
 BUILT_IN = sorted(path.stem for path in (DATA / "tasks").glob("*.json"))
 DEFAULT_PAIRS = 20
+AS_A_TASK = 'load the pair as a task, with answer_tokens="first"'
 
 
+@checked
 def load_task(
     task: Any,
     model: Model,
-    n: int | None = None,
-    seed: int = 0,
+    n: Count | None = None,
+    seed: Whole = 0,
     *,
     metric: str | MetricFunction | None = None,
     columns: Mapping[str, str] | None = None,
-    answer_tokens: str = "one",
+    answer_tokens: Literal["one", "first"] = "one",
     corruption: str | None = None,
     bos: bool = True,
     skip_invalid: bool = False,
+    force: bool = False,
 ) -> Task:
     """Tokenise a task for `model`.
 
@@ -47,27 +52,28 @@ def load_task(
     `answer_tokens="first"` takes answers of several tokens, and compares the first that differ.
     `corruption` names another of a built-in task's ways to make its corrupt prompts.
     `skip_invalid` leaves out the rows that would be refused, and warns with their count.
+    `force` takes token ids that seem to be another tokenizer's.
     """
-    check_model(model, "load_task")
-    check_count("seed", seed, least=0)
-    check_count("n", 1 if n is None else n)
-    check_choice("answer_tokens", answer_tokens, ["one", "first"])
     if metric is not None and not callable(metric):
         check_choice("metric", metric, [*METRICS, "greater-than"])
     is_by_year = metric == "greater-than"
     needs_answers = metric is None or is_by_year or metric_of(metric).needs_answers
-    reader = RowReader(model, bos, needs_answers, answer_tokens == "one")
+    reader_for = functools.partial(
+        RowReader, bos=bos, needs_answers=needs_answers, whole_answers=answer_tokens == "one"
+    )
+    reader = reader_for(model)
 
     if isinstance(task, str) and task in BUILT_IN:
-        spec = read_json(DATA / "tasks" / f"{task}.json")
+        spec = read_data(f"tasks/{task}.json")
         name, title, default = task, spec["title"], spec["metric"]
         if corruption:
             check_choice(f"corruption of {task}", corruption, corruptions(spec))
             title = f"{title}, {corruption}"
         if (n or 0) > MAX_ROWS:
             raise InputError(f"n={n:,} is over the limit of {MAX_ROWS:,} rows. Ask for fewer.")
-        drawn = draw_rows(task, spec, model, int(seed), corruption)
+        drawn = draw_rows(task, spec, model, seed, corruption)
         pairs = list(map(reader, itertools.islice(drawn, n or DEFAULT_PAIRS)))
+        reference = Reference(functools.partial(from_templates, task, spec, corruption, bos))
     else:
         is_path = isinstance(task, str | os.PathLike)
         if isinstance(task, str) and not Path(task).suffix and not Path(task).exists():
@@ -86,29 +92,36 @@ def load_task(
             rows if skip_invalid else _sample(rows, n, seed), where, reader, skip_invalid
         )
         pairs = _sample(pairs, n, seed)
-        if "answer_ids" in rows[0][1] and "answers" not in given:
-            warn_of_unlikely_ids(pairs, where, model)
+        reference = Reference(functools.partial(from_rows, rows, reader_for))
+        if any("answer_ids" in row and "answers" not in row for _, row in rows):
+            refuse_unless(force, unlikely_ids(pairs, where, model))
     metric = metric or default
     metric = "prob-diff" if metric == "greater-than" else metric  # over the years as answers
-    return Task(name, title, tuple(pairs), metric, bos, model.vocabulary_digest)
+    return Task(name, title, tuple(pairs), metric, bos, model.vocabulary_digest, reference)
 
 
 def load_tasks(
-    names: Sequence[str], model: Model, n: int, seed: int, metric: str, corruption: str
+    names: Sequence[Any],
+    model: Model,
+    n: int,
+    seed: int,
+    metric: str,
+    corruption: str,
+    **options: Any,
 ) -> list[Task]:
     """A figure's tasks. `corruption` goes to those that have it, and "" leaves a choice open."""
-    known = {name: corruptions(read_json(DATA / "tasks" / f"{name}.json")) for name in BUILT_IN}
+    known = {name: corruptions(read_data(f"tasks/{name}.json")) for name in BUILT_IN}
     if corruption:
         check_choice("corruption", corruption, sorted(set().union(*known.values())))
     own = {name: corruption for name in names if corruption in known.get(name, ())}
     return [
-        load_task(name, model, n, seed, metric=metric or None, corruption=own.get(name))
+        load_task(name, model, n, seed, metric=metric or None, corruption=own.get(name), **options)
         for name in names
     ]
 
 
 def _sample(items: list[Item], n: int | None, seed: int) -> list[Item]:
-    shuffled = random.Random(int(seed)).sample(range(len(items)), len(items))
+    shuffled = random.Random(seed).sample(range(len(items)), len(items))
     return [items[index] for index in sorted(shuffled[:n])]
 
 
@@ -136,7 +149,7 @@ def typed_pair(
     """One pair. A missing answer is the clean prompt's top token, and a wrong one the corrupt's."""
     row: dict[str, Any] = {"clean": clean, "corrupt": corrupt}
     try:
-        bare = RowReader(model, True, False, True)(row)
+        bare = RowReader(model, needs_answers=False)(row)
         for name, word, side in (
             ("answer", answer, "clean"),
             ("wrong_answer", wrong_answer, "corrupt"),
@@ -151,19 +164,11 @@ def typed_pair(
             )
         if row.get("answer_ids", -1) == row.get("wrong_answer_ids"):
             raise BadRow("both prompts have the same top token, so there is nothing to explain")
-        pair = RowReader(model, True, True, False)(row)
+        pair = RowReader(model, way_out=AS_A_TASK)(row)
     except BadRow as problem:
         raise InputError(f"This prompt pair cannot be used: {problem}") from None
-    return Task("typed pair", "Typed Pair", (pair,), "logit-diff", True, model.vocabulary_digest)
-
-
-def swap_subject(ioi: Task, model: Model) -> Task:
-    """The same clean prompts. A corrupt one keeps both names, and makes the other the subject."""
-    rows = []
-    for row in (pair.row for pair in ioi.pairs):
-        (answer,), (subject,) = row["answers"], row["wrong_answers"]
-        rows.append(row | {"corrupt": answer.join(row["clean"].rsplit(subject, 1))})
-    return replace(load_task(rows, model), name="ioi-swapped", title="IOI, subject swapped")
+    digest, reference = model.vocabulary_digest, Reference(lambda _: iter([pair]))
+    return Task("typed pair", "Typed Pair", (pair,), "logit-diff", True, digest, reference)
 
 
 def _tokenise(rows: list[Row], where: str, reader: RowReader, skip_invalid: bool) -> list[Pair]:

@@ -21,6 +21,7 @@ class Metric:
     needs_answers = False
     peaks_on_clean = False  # it measures likeness to the clean run, and so has no slope there
     can_be_cached = True
+    is_signed = True  # its zero and its sign have a meaning
 
     def columns(self, pair: Pair) -> tuple[int, ...] | None:
         """The tokens whose logits it needs, or None for the whole vocabulary."""
@@ -69,6 +70,7 @@ class Divergence(Metric):
 
 class UserMetric(Metric):
     can_be_cached = False  # no key can tell what a function does
+    is_signed = False
 
     def __init__(self, function: MetricFunction) -> None:
         self.function, self.name = function, getattr(function, "__name__", "a function")

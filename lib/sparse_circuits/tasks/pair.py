@@ -1,5 +1,6 @@
 """A clean prompt and its corrupt twin."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,10 @@ class Pair:
     answers: tuple[int, ...]
     wrong_answers: tuple[int, ...]
     row: dict[str, Any] = field(repr=False, compare=False)  # as text, with the file's other columns
+
+    @property
+    def mark(self) -> str:
+        return hashlib.sha256(repr((self.clean, self.corrupt)).encode()).hexdigest()[:12]
 
     @property
     def first_difference(self) -> int:

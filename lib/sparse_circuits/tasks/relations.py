@@ -7,10 +7,11 @@ from typing import Any
 
 from ..errors import InputError, check_choice, warn
 from ..models.model import Model
-from ..storage.files import DATA, read_json
+from ..storage.files import read_data
 from ..storage.tables import read_table
 
-SHIPPED = read_json(DATA / "relations.json")["relations"]  # a lone word stands for itself twice
+COLUMNS = ("source", "target")
+SHIPPED = read_data("relations.json")["relations"]  # a lone word stands for itself twice
 
 
 def _word_pairs(relation: Any) -> list[tuple[str, str]]:
@@ -18,18 +19,11 @@ def _word_pairs(relation: Any) -> list[tuple[str, str]]:
         check_choice("relation (or file)", relation, SHIPPED)
         return [(item.split(">")[0], item.split(">")[-1]) for item in SHIPPED[relation].split()]
     where = relation if isinstance(relation, str | os.PathLike) else "The relation"
-    if isinstance(relation, list | tuple | zip):
-        relation = [
-            {"source": row[0], "target": row[1]}
-            if isinstance(row, list | tuple) and len(row) == 2
-            else row
-            for row in relation
-        ]
 
     def is_header(keys: Sequence[str]) -> bool:
-        return {"source", "target"} <= set(keys)
+        return set(COLUMNS) <= set(keys)
 
-    rows = read_table(relation, where, is_header, "the columns source and target.")
+    rows = read_table(relation, where, is_header, "the columns source and target.", COLUMNS)
     for place, row in rows:
         if not is_header(list(row)):
             raise InputError(f"{where}, {place}, needs both a source and a target word.")

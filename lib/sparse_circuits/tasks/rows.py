@@ -1,11 +1,12 @@
 """From one row of text to a `Pair` of token ids: what the user meant, or why not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ..errors import InputError
 from ..models.model import Model
+from ..models.tokens import continuation
 from ..storage.texts import tidy
 from .answers import after_year, shared_lead, spell
 from .cells import BadRow, as_list, shown, whole_number
@@ -23,9 +24,11 @@ def has_stray_space(prompts: Sequence[str]) -> bool:
 @dataclass(frozen=True)
 class RowReader:
     model: Model
-    bos: bool
-    needs_answers: bool
-    whole_answers: bool  # or their first tokens that differ
+    _: KW_ONLY
+    bos: bool = True
+    needs_answers: bool = True
+    whole_answers: bool = True  # or their first tokens that differ
+    way_out: str = 'give answer_tokens="first" (--answer-tokens first)'  # of a longer answer
 
     def _answers(self, prompt: str, row: dict[str, Any]) -> tuple[list[int], list[list[int]]]:
         """The tokens that join the prompt, and then the answers and the wrong answers."""
@@ -36,7 +39,14 @@ class RowReader:
                 if self.needs_answers:  # to any other metric, a label may mean anything
                     raise
         words = [[] if ids in row else as_list(row.get(name, [])) for name, ids in SIDES.items()]
-        spelt = spell(self.model, prompt, words[0] + words[1], self.whole_answers)
+        spelt = spell(self.model, prompt, words[0] + words[1])
+        for answer in spelt if self.whole_answers else ():
+            if len(answer) != 1:
+                text, pieces = continuation(self.model.tokenizer, answer), shown(self.model, answer)
+                raise BadRow(
+                    f"the answer {text!r:.80} is {len(answer)} tokens, not one: {pieces}. To "
+                    f"compare the first tokens that differ, {self.way_out}"
+                )
         lead = shared_lead(spelt) if all(words) else []
         tokens, sides = (ids[len(lead)] for ids in spelt), []
         for (name, ids), given in zip(SIDES.items(), words, strict=True):
@@ -82,8 +92,8 @@ class RowReader:
         if both := sorted(set(right) & set(wrong)):
             raise BadRow(f"{shown(model, both)} is an answer and also a wrong answer")
         read = {
-            "clean": texts[0] + model.tokenizer.decode(lead),
-            "corrupt": texts[1] + model.tokenizer.decode(lead),
+            "clean": texts[0] + continuation(model.tokenizer, lead),
+            "corrupt": texts[1] + continuation(model.tokenizer, lead),
             "answers": model.pieces(right),
             "wrong_answers": model.pieces(wrong),
             "answer_ids": list(right),

@@ -1,23 +1,28 @@
 """A task: pairs of clean and corrupt prompts, and a metric read at their last position."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
+from ..checks import Opaque
 from ..errors import InputError
 from ..models.model import Model
 from .metrics import Metric, MetricFunction, metric_of
 from .pair import Pair
+from .reference import Reference
 
 
 @dataclass(frozen=True, repr=False)
-class Task:
+class Task(Opaque):
+    wanted = "a task from load_task"
+
     name: str
     title: str
     pairs: tuple[Pair, ...]
     metric: str | MetricFunction
     bos: bool
     vocabulary_digest: str
+    reference: Reference = field(compare=False)
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -28,6 +33,16 @@ class Task:
 
     def __repr__(self) -> str:
         return f"<Task {self.name}: {len(self)} prompt pairs, metric {self.scorer.name}>"
+
+    @property
+    def marks(self) -> frozenset[str]:
+        """A short name for each pair's prompts, by which a fit knows them again."""
+        return frozenset(pair.mark for pair in self.pairs)
+
+    @property
+    def identity(self) -> object:
+        """Equal for two tasks exactly when their results can be paired, prompt by prompt."""
+        return self.pairs, self.metric
 
     @property
     def scorer(self) -> Metric:
@@ -49,9 +64,7 @@ class Task:
 
 
 def check_fit(model: Model, task: Task) -> None:
-    """Refuse what is not a task, and a task made for another tokenizer."""
-    if not isinstance(task, Task):
-        raise InputError(f"Expected a task from load_task after the model; got {task!r:.60}.")
+    """Refuse an empty task, and one that was made for another tokenizer or is too long."""
     if not task.pairs:
         raise InputError(f"This part of the task {task.name!r} is empty. Keep at least one pair.")
     if model.vocabulary_digest != task.vocabulary_digest:

@@ -53,7 +53,7 @@ def corruptions(spec: dict[str, Any]) -> list[str]:
 
 
 def draw_rows(
-    name: str, spec: dict[str, Any], model: Model, seed: int, corruption: str | None = None
+    name: str, spec: dict[str, Any], model: Model, seed: int | str, corruption: str | None = None
 ) -> Iterator[dict[str, Any]]:
     """Distinct rows without end, so that a short task is the start of a longer one."""
     rng, seen, failures = random.Random(seed), set(), 0

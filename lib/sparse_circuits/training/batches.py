@@ -20,7 +20,7 @@ from ..models.attention import Layout
 from ..models.model import Model
 from ..models.sampling import FREE, sample
 from ..progress import bar
-from ..storage.files import DATA, read_json
+from ..storage.files import DATA, read_data
 from ..storage.tensors import read_tensors, write_tensors
 from ..tasks.templates import draw_rows
 from .precision import working_copy
@@ -68,7 +68,7 @@ class Batches:
         self.model, self.recipe, self.file = model, recipe, folder / POOL
         self.network, self.stage = working_copy(model), stage
         self.seed = (recipe.seed, stage)  # a later stage never repeats an earlier one's samples
-        self.skills = {s: read_json(DATA / "rehearsal" / f"{s}.json") for s in recipe.rehearse}
+        self.skills = {s: read_data(f"rehearsal/{s}.json") for s in recipe.rehearse}
         long = Kind("long_", range(recipe.long_rows), recipe.context)
         short = Kind("", range(recipe.long_rows, recipe.text_rows), recipe.short)
         self.kinds = [kind for kind in (long, short) if kind.rows]

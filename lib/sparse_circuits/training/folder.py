@@ -14,11 +14,12 @@ from typing import Any
 import filelock
 
 from .. import ranks
+from ..checks import PathLike
 from ..errors import InputError
 from ..models import sources
 from ..models.adapters import CARD, read_card
 from ..progress import say
-from ..storage.files import SCRATCH, PathLike, check_version, read_json, write_json
+from ..storage.files import SCRATCH, check_version, read_json, write_json
 from ..storage.tensors import read_tensors
 from .checkpoints import CHECKPOINT
 from .recipe import Recipe, from_version_1

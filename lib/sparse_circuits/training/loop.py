@@ -3,14 +3,15 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from pydantic.dataclasses import dataclass
 from torch import nn
 
 from .. import ranks
-from ..errors import InputError, check_count
+from ..checks import Count, Whole
+from ..errors import InputError
 from ..models.adapters import Adapter
 from ..progress import bar
 from .batches import Batches
@@ -41,14 +42,10 @@ def rate_factor(recipe: Recipe, step: int) -> float:
 class Options:
     """How a run is carried out. None of these changes what it learns."""
 
-    checkpoint_every: int = 25
-    validate_every: int = 0
+    checkpoint_every: Count = 25
+    validate_every: Whole = 0
     recompute: bool = False
-    accumulate: int = 1
-
-    def __post_init__(self) -> None:
-        for name, least in (("checkpoint_every", 1), ("validate_every", 0), ("accumulate", 1)):
-            check_count(name, getattr(self, name), least)
+    accumulate: Count = 1
 
 
 def train(

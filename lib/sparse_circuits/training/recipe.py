@@ -3,35 +3,33 @@
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-import numpy as np
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import Field
 from pydantic.dataclasses import dataclass
 
+from ..checks import Count, Length, Number, Whole, refusing
 from ..errors import InputError, check_choice
+from ..models.adapters import Rank
 
-Count = Annotated[int, Field(ge=1, strict=True)]
-Length = Annotated[int, Field(ge=2, strict=True)]
-Positive = Annotated[float, Field(gt=0, strict=True)]
-Share = Annotated[float, Field(ge=0, le=1, strict=True)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Steps = Annotated[Count, Field(le=10_000_000)]
+Rows = Annotated[Count, Field(le=65_536)]
 
-MOST_RANK, MOST_ROWS, MOST_STEPS = 4096, 65_536, 10_000_000
 GATE_DEFAULTS: dict[str, dict[str, Any]] = {
     "budget": {"gate_bias": 3.0, "density": 0.003},
     "paper": {"gate_bias": 10.0, "loss_gap": 0.1},
 }
 
 
-@dataclass(frozen=True, config=ConfigDict(allow_inf_nan=False))
+@dataclass(frozen=True)
 class Recipe:
     gate: Literal["budget", "paper"] = "budget"
     gate_bias: Positive = 3.0  # b: where the budget gate starts, and the paper's gate stays
-    rank: Annotated[Count, Field(le=MOST_RANK)] | None = (
-        32  # of the LoRA; None fine-tunes the blocks' linear maps in full
-    )
+    rank: Rank | None = 32  # of the LoRA; None fine-tunes the blocks' linear maps in full
 
-    density: Annotated[float, Field(gt=0, lt=1, strict=True)] | None = None  # aim for this, or
-    loss_gap: Annotated[float, Field(ge=0, strict=True)] | None = None  # nats above dense
-    steps: Annotated[Count, Field(le=MOST_STEPS)] = 2000
+    density: Annotated[Number, Field(gt=0, lt=1)] | None = None  # aim for this, or
+    loss_gap: Annotated[Number, Field(ge=0)] | None = None  # nats above dense
+    steps: Steps = 2000
     ramp: Share = 0.6  # of the steps, over which the density falls geometrically to its target
     decay: Share = 0.4  # of the steps, at the end, over which the learning rates fall to 0
 
@@ -39,8 +37,8 @@ class Recipe:
     short_context: Length = 64  # tokens in every other row, and over which `density` is counted
     long_share: Share = 0.2  # of each batch's rows
     late_budget: Positive = 1.5  # a later token's open attention edges, over an early one's
-    batch: Annotated[Count, Field(le=MOST_ROWS)] = 10  # rows in a step, over all processes
-    pool: Annotated[Count, Field(le=MOST_STEPS)] = 256  # steps whose text is gathered at a time
+    batch: Rows = 10  # rows in a step, over all processes
+    pool: Steps = 256  # steps whose text is gathered at a time
     passes: Count = 2  # over each pool
     temperature: Positive = 0.9  # of text sampled from the dense model
     openings: Share = 0.0  # of sampled rows, which start from data/openings.json
@@ -53,7 +51,7 @@ class Recipe:
     rate: Positive = 1e-3  # learning rate of the weight updates
     scalar_rate: Positive = 2e-2  # of the budget gate's alpha, b, c and gain
     vector_rate: Positive = 3e-3  # of its u and v
-    seed: Annotated[int, Field(ge=0, strict=True)] = 0
+    seed: Whole = 0
 
     @property
     def rehearsal_rows(self) -> int:
@@ -90,10 +88,6 @@ def from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
     return {"context": context, "short_context": context} | settings
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
-
-
 def make_recipe(settings: dict[str, Any], window: int = Recipe.context) -> Recipe:
     """Check `settings`, and fill in the defaults of their gate and of a model with that window."""
     for name in settings:
@@ -103,7 +97,7 @@ def make_recipe(settings: dict[str, Any], window: int = Recipe.context) -> Recip
     targets = [name for name in ("density", "loss_gap") if settings.get(name) is not None]
     if len(targets) == 2:
         raise InputError("Training aims for a density or for a loss_gap. Give only one of them.")
-    defaults = GATE_DEFAULTS[gate] | {"context": min(Recipe.context, window)}
+    defaults: dict[str, Any] = GATE_DEFAULTS[gate] | {"context": min(Recipe.context, window)}
     if targets:
         defaults |= {"density": None, "loss_gap": None}
     if gate == "paper" or targets == ["loss_gap"]:
@@ -111,16 +105,11 @@ def make_recipe(settings: dict[str, Any], window: int = Recipe.context) -> Recip
         defaults |= {"passes": 1, "temperature": 1.0}
     if "rank" in settings and settings["rank"] is None:
         defaults["rate"] = 1e-4  # a full matrix moves much further per step than a LoRA
-    given = {name: _plain(value) for name, value in settings.items()}
+    given = dict(settings)
     if isinstance(given.get("rehearse"), str):
         given["rehearse"] = [given["rehearse"]]
-    try:
+    with refusing("Training"):
         recipe = Recipe(**(defaults | given))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(
-            f"The training setting {first['loc'][0]}={first['input']!r} is refused. {first['msg']}."
-        ) from None
     if recipe.density is None and recipe.loss_gap is None:
         raise InputError("The density or loss_gap is null. Give one a number, or leave both out.")
     if recipe.text_rows < 1:

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from .. import ranks
-from ..analysis.entry import FORMULAS
 from ..analysis.quality import measure
 from ..analysis.scoring import score_task
+from ..checks import Number, PathLike, checked, validated
 from ..errors import InputError, check_choice
 from ..models import adapters
 from ..models.hardware import check_room, device_name, matmul_flops
-from ..models.loading import load_model
+from ..models.loading import check_loaded_as, load_model
 from ..models.model import Model
 from ..progress import duration, say
-from ..storage.files import PathLike, staged, writable_folder, write_json
+from ..storage.files import staged, writable_folder, write_json
 from ..storage.texts import read_texts
 from ..tasks.loading import load_task
 from .batches import POOL, Batches, rehearsal_skills
@@ -27,7 +27,7 @@ from .checkpoints import CHECKPOINT, State, earlier_log
 from .controller import Controller
 from .folder import Origin, claim, find_origin, read_run, resumed_settings
 from .loop import Options, make_optimiser, train
-from .recipe import Recipe, make_recipe, recipe_after
+from .recipe import Recipe, recipe_after
 
 VALIDATION_SEED = 1000
 MOST_MEASURED = 2048  # tokens in a row of a card's table, which the shipped text can always fill
@@ -35,13 +35,14 @@ POOL_BYTES = 6  # for each number of a pool's states: in parts, joined, and as w
 Text = Iterable[str] | PathLike | None
 
 
+@checked
 def sparsify(
     model: Any,
     out: PathLike,
-    density: float | None = None,
+    density: Number | None = None,
     *,
-    device: str | None = None,
-    dtype: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
     **settings: Any,
 ) -> Model:
     """Post-train a dense model to use few attention edges, and return the saved sparse model.
@@ -51,6 +52,8 @@ def sparsify(
     that the model is measured on. The same call resumes a stopped run, and returns at once from
     a finished one. A setting that such a call leaves out keeps its stored value.
     """
+    if isinstance(model, Model):
+        check_loaded_as(model, device, dtype)
     dense = model if isinstance(model, Model) else load_model(model, device=device, dtype=dtype)
     settings |= {} if density is None else {"density": density}
     folder = train_stage(dense, out, **settings)
@@ -71,7 +74,8 @@ def train_stage(
     **settings: Any,
 ) -> Path:
     """`sparsify`, without loading the result."""
-    options = Options(**{k: settings.pop(k) for k in vars(Options()) if k in settings})
+    given = {name: settings.pop(name) for name in vars(Options()) if name in settings}
+    options = validated(Options, given, "Training")
     if dense.is_sparse:
         raise InputError(f"{dense.name} is already sparse. Give its dense model, and it as init.")
     folder = Path(out).expanduser()
@@ -138,11 +142,6 @@ def training_flops(blocks: float, unembedding: float, recipe: Recipe, sampled: b
     return recipe.tokens * (learning + teaching + min(3 * unembedding, 0.15 * blocks))
 
 
-FORMULAS[sparsify] = lambda size, tokens, **settings: training_flops(
-    size.blocks, size.unembedding, make_recipe(settings), sampled=True
-)
-
-
 def _announce(dense: Model, batches: Batches, done: int) -> None:
     recipe, unembedding, sampled = batches.recipe, batches.network.unembedding, batches.rows is None
     flops = training_flops(dense.flops_per_token, 2 * unembedding.numel(), recipe, sampled)
@@ -151,7 +150,8 @@ def _announce(dense: Model, batches: Batches, done: int) -> None:
     aim = f"{recipe.density:.2%} density" if recipe.density else f"a loss gap of {recipe.loss_gap}"
     say(
         f"Training {dense.name} with the {recipe.gate} gate towards {aim}: {recipe.steps:,} steps, "
-        f"{recipe.tokens:,} tokens in rows of up to {recipe.context}, {flops:.1e} FLOP. Estimated time: {duration(seconds)}."
+        f"{recipe.tokens:,} tokens in rows of up to {recipe.context}, "
+        f"{flops:.1e} FLOP. Estimated time: {duration(seconds)}."
     )
     if recipe.rehearse:
         say(f"Rehearsing {', '.join(recipe.rehearse)}, which favours those tasks.")

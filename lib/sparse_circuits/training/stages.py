@@ -4,17 +4,26 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from .. import ranks
-from ..errors import InputError, check_choice
+from ..checks import PathLike, validated
+from ..errors import check_choice
 from ..models.adapters import CARD, read_card
 from ..models.model import Model
-from ..storage.files import DATA, PathLike, check_version, read_json, write_json
+from ..storage.files import DATA, check_version, read_json, write_json
 from .folder import find_origin, read_run, resumed_settings
 from .loop import Options
 from .recipe import from_version_1, make_recipe, recipe_after
 from .sparsify import check_recipe, train_stage
 
 VERSION = 2
+
+
+class _File(BaseModel):
+    shared: dict[str, Any]
+    stages: list[dict[str, Any]] = Field(min_length=1)
+    options: Options = Options()
 
 
 def read_stages(recipe: str) -> dict[str, Any]:
@@ -27,20 +36,13 @@ def read_stages(recipe: str) -> dict[str, Any]:
         path = DATA / "recipes" / f"{recipe}.json"
     record = read_json(path)
     check_version(record, VERSION, path)
-    match record:
-        case {"shared": dict(shared), "stages": [_, *_] as stages} if all(
-            isinstance(stage, dict) for stage in stages
-        ):
-            record["stages"] = [shared | stage for stage in stages]
-        case _:
-            raise InputError(f"{path} needs 'shared' settings, and a list of 'stages' of settings.")
+    validated(_File, record, path)
+    record["stages"] = [record["shared"] | stage for stage in record["stages"]]
     if record["version"] == 1:
         record["stages"] = [from_version_1(stage) for stage in record["stages"]]
     for stage in record["stages"]:
         make_recipe(stage)
-    if not isinstance(record.setdefault("options", {}), dict):
-        raise InputError(f'{path} needs its options in the form {{"accumulate": 4}}.')
-    for name in record["options"]:
+    for name in record.setdefault("options", {}):
         check_choice("option of a recipe", name, vars(Options()))
     return record
 

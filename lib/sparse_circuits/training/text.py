@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..models.model import Model
 from ..models.sampling import FREE
-from ..storage.files import DATA, read_json
+from ..storage.files import read_data
 from ..storage.texts import read_texts
 from .recipe import Recipe
 
@@ -65,7 +65,7 @@ def text_rows(model: Model, text: Any, recipe: Recipe) -> Iterator[list[int]]:
 
 def opening_rows(model: Model, share: float, count: int, length: int, seed: int) -> Tensor:
     """[count, length]: BOS, in a `share` of the rows an opening, and then FREE."""
-    spec, rng = read_json(DATA / "openings.json"), random.Random(seed)
+    spec, rng = read_data("openings.json"), random.Random(seed)
     rows = torch.full((count, length), FREE)
     for row in rows:
         draw = functools.cache(lambda slot: rng.choice(spec["words"][slot.rstrip("123")]))

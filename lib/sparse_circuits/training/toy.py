@@ -8,7 +8,8 @@ import torch.nn.functional as F
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from ..errors import InputError, check_count
+from ..checks import Count, Whole, checked
+from ..errors import InputError
 from ..models.families import describe
 from ..models.model import Model
 from ..progress import bar
@@ -31,13 +32,12 @@ def _check_lengths(texts: Sequence[str]) -> None:
 
 
 @torch.enable_grad()
+@checked
 def train_toy(
-    texts: Sequence[str], folder: Path, layers: int, heads: int, steps: int, seed: int
+    texts: Sequence[str], folder: Path, layers: Count, heads: Count, steps: Count, seed: Whole
 ) -> None:
     """Train a GPT-2 of that shape by next-token loss, and save it in `folder`."""
     _check_lengths(texts)
-    for name, count in (("layers", layers), ("heads", heads), ("steps", steps)):
-        check_count(name, count)
     tokenizer = _tokenizer(texts)
     ids = torch.tensor(tokenizer([BOS + text for text in texts])["input_ids"])
     config = transformers.GPT2Config(

@@ -9,13 +9,14 @@ run, and have no gradient.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from ...errors import check_choice, check_count
+from ...checks import Count, PathLike, Whole
 from ...models import norms
 from ...models.attention import ungrouped
 from ...models.block import Block, weight
@@ -24,21 +25,20 @@ from ...models.model import Model
 from ...models.packing import packed
 from ...models.sites import Tape
 from ...results.graph import Graph
-from ...storage.files import PathLike
 from ...tasks.pair import Pair
 from ...tasks.task import Task
-from ..ablation import Ablation
+from ..ablation import Ablation, AblationName
 from ..chunks import Arrays, as_array, map_items, stacked
 from ..entry import analysis
 from ..judge import check_slope, gradients
 from ..scoring import as_scores, warn_of
 from .baselines import Baselines, pairs_at_once, source_ablation, wiring_of
-from .learned import PAIRS, UPDATES, learn_ranking
+from .learned import UPDATES, learn_ranking
 
 # The prompts are cached, and dealt to processes, in parts. Every process must cut the same ones,
 # so their size cannot depend on free memory.
 MOST_PARTS, LEAST_PAIRS = 16, 20
-STEPS = 5
+STEPS, MOST_STEPS, MOST_UPDATES = 5, 1000, 10_000_000
 START_PAIRS = 20  # that give a learned ranking its start
 
 
@@ -127,7 +127,6 @@ def _score_parts(
         parts,
         lambda some: [work(pairs) for pairs in some],
         chunk=1,
-        passes=len(parts[0]) * task.changed * (3 + 2 * len(fractions)),
         method=("edges", fractions.tolist(), ablation.key),
         task=task,
         cache=cache,
@@ -141,39 +140,32 @@ def own_graphs(model: Model, ablation: Ablation, cache: PathLike | None) -> list
     return [Graph(model.name, wiring_of(model.network), found["scores"]) for found in results]
 
 
-def _gradient_graph(
+def gradient_scores(
     model: Model,
     ablation: Ablation,
     pairs: Sequence[Pair],
     fractions: Tensor,
     cache: PathLike | None,
-) -> Graph:
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean scores over `pairs`, and their baselines."""
     each = max(LEAST_PAIRS, math.ceil(len(pairs) / MOST_PARTS))
     by_length = sorted(pairs, key=lambda pair: len(pair.clean))  # so that little is padding
     parts = [by_length[start : start + each] for start in range(0, len(pairs), each)]
     results = _score_parts(model, ablation, parts, fractions, cache)
     baselines = np.concatenate([found["baseline"] for found in results])
-    warn_of(as_scores(model, ablation.task, baselines).doubts)
-    scores = stacked(results, "scores").sum(0) / len(pairs)
-    return Graph(model.name, wiring_of(model.network), scores)
+    return stacked(results, "scores").sum(0) / len(pairs), baselines
 
 
-def _flops(size: Any, tokens: float, method: str = "eap-ig", updates: int = UPDATES) -> float:
-    """A mask's cost does not grow with the prompts, so it is reckoned for ones of 15 tokens."""
-    runs = 15 * (14 * START_PAIRS + 4 * PAIRS * updates) if method == "learned" else 14 * tokens
-    return runs * size.blocks
-
-
-@analysis(_flops)
+@analysis
 def attribute_edges(
     model: Model,
     task: Task,
-    method: str = "eap-ig",
-    steps: int = STEPS,
+    method: Literal["eap", "eap-ig", "learned"] = "eap-ig",
+    steps: Annotated[Count, Field(le=MOST_STEPS)] = STEPS,
     *,
-    ablation: str = "corrupt",
-    updates: int = UPDATES,
-    seed: int = 0,
+    ablation: AblationName = "corrupt",
+    updates: Annotated[Count, Field(le=MOST_UPDATES)] = UPDATES,
+    seed: Whole = 0,
     cache: PathLike | None = None,
 ) -> Graph:
     """Score every circuit edge with "eap", "eap-ig" or "learned".
@@ -181,15 +173,16 @@ def attribute_edges(
     "learned" starts from EAP-IG, and trains a mask for `updates` updates, drawn from `seed`. Give
     it several hundred prompts, and judge its circuits on others. With a `cache`, it resumes.
     """
-    check_choice("method", method, ["eap", "eap-ig", "learned"])
-    for name, count, least in (("steps", steps, 1), ("updates", updates, 1), ("seed", seed, 0)):
-        check_count(name, count, least)
     ablating = source_ablation(model, task, ablation)
     if method == "eap":
         check_slope(task, "method='eap-ig'")
     fractions = torch.ones(1) if method == "eap" else torch.arange(steps) / steps
-    if method != "learned":
-        return _gradient_graph(model, ablating, task.pairs, fractions, cache)
-    spread = task.pairs[:: math.ceil(len(task) / START_PAIRS)]
-    start = _gradient_graph(model, ablating, spread, fractions, cache)
-    return learn_ranking(model, ablating, start, int(updates), int(seed), cache)
+    pairs = task.pairs[:: math.ceil(len(task) / START_PAIRS)] if method == "learned" else task.pairs
+    scores, baselines = gradient_scores(model, ablating, pairs, fractions, cache)
+    warn_of(as_scores(model, task, baselines).doubts)
+    graph = Graph(model.name, wiring_of(model.network), scores)
+    return (
+        learn_ranking(model, ablating, graph, updates, seed, cache)
+        if method == "learned"
+        else graph
+    )

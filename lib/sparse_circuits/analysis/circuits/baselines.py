@@ -26,13 +26,12 @@ def source_ablation(model: Model, task: Task, name: str) -> Ablation:
     check_fit(model, task)
     model.check_additive("Circuit edges")
 
-    def on_corrupt(pair: Pair) -> Outputs:
+    def record(ids: Tensor) -> Outputs:
         resid, z, mlp = Tape(), Tape(), Tape()
-        ids = torch.tensor([pair.corrupt], device=model.device)
         model.network.hidden(ids, resid=resid, z=z, mlp=mlp)
-        return {"input": resid[0], "z": z.stack()[:, 0], "mlp": mlp.stack()[:, 0]}
+        return {"input": resid[0][None], "z": z.stack(), "mlp": mlp.stack()}
 
-    return Ablation(name, task, on_corrupt)
+    return Ablation(name, model, task, record)
 
 
 def head_outputs(block: Block, z: Tensor) -> Tensor:

@@ -5,40 +5,45 @@ of other prompts. A size counts what is left once dead ends are dropped, as a me
 """
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
-from ...errors import check_choice, check_share
+from ...checks import Grid, PathLike, Share
+from ...errors import refuse_unless
 from ...models.model import Model
+from ...results.counts import WITHIN
 from ...results.graph import Graph
-from ...results.heads import GainCurve
-from ...storage.files import PathLike
+from ...results.heads import GainCurve, mean_gain
 from ...tasks.task import Task
+from ..ablation import AblationName
 from ..chunks import Arrays, stacked
+from ..entry import analysis
 from ..grids import geometric, refined
-from ..patching.explained import check_fit_on
-from ..scoring import as_scores, warn_of
+from ..patching.explained import fitting_part
+from ..scoring import as_scores, check_able
 from .attribution import attribute_edges, own_graphs
 from .baselines import source_ablation
 from .evaluation import run_circuits
 
 
+@analysis
 def circuit_edge_curve(
     model: Model,
     task: Task,
     *,
-    threshold: float = 0.9,
-    ranking: str = "per-prompt",
+    threshold: Share = 0.9,
+    ranking: Literal["per-prompt", "shared"] = "per-prompt",
     fit_on: Task | None = None,
-    ablation: str = "corrupt",
-    grid: int | None = None,
+    ablation: AblationName = "corrupt",
+    grid: Grid | None = None,
+    force: bool = False,
     cache: PathLike | None = None,
 ) -> GainCurve:
-    """At about `grid` sizes, and finer where the mean rises above `threshold` for good."""
-    check_share("threshold", threshold)
-    check_choice("ranking of circuit edges", ranking, ["per-prompt", "shared"])
-    check_fit_on(ranking, fit_on)
+    """At about `grid` sizes, and finer where the mean crosses `threshold`."""
+    fit_on = fitting_part(ranking, fit_on, task)
     ablating = source_ablation(model, task, ablation)
+    check_able(model, task, force, cache)
     sizes: dict[int, float] = {}  # for each count that was tried
     if fit_on is None:
         graphs: Sequence[Graph] = own_graphs(model, ablating, cache)
@@ -56,16 +61,26 @@ def circuit_edge_curve(
     gains = scores.clean - empty
 
     def faithfulness(results: list[Arrays]) -> np.ndarray:
-        return (stacked(results, "metrics") - empty[:, None]) / (gains.mean() or np.nan)
+        return (stacked(results, "metrics") - empty[:, None]) / mean_gain(gains)
 
     n, values = refined(
-        n, faithfulness(first), lambda more: faithfulness(run(more)), threshold, 5, lasting=True
+        n, faithfulness(first), lambda more: faithfulness(run(more)), threshold, 5, within=WITHIN
     )
     x = np.ceil([sizes[count] for count in n]).astype(int)
     last = np.append(np.diff(x) > 0, True)  # of the counts that round to one size
     prompts = np.arange(len(task))
     curve = GainCurve(
-        model.name, "circuit edges", x[last], values[:, last], prompts, len(task), scores, gains
+        model.name,
+        "circuit edges",
+        x[last],
+        values[:, last],
+        prompts,
+        len(task),
+        scores,
+        gains,
+        ablation,
+        source=task.identity,
+        threshold=threshold,
     )
-    warn_of(curve.doubts)
+    refuse_unless(force, curve.doubts)
     return curve

@@ -7,42 +7,60 @@ default ablation, the empty circuit is the corrupt run.
 import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from ...errors import InputError, check_share, warn
+from ...checks import Grid, PathLike, Share
+from ...errors import InputError, refuse_unless
 from ...models.model import Model
 from ...models.packing import packed
 from ...results.graph import Circuit, Evaluation, FaithfulnessCurve, Graph, MibScores
-from ...results.heads import NO_EFFECT
-from ...storage.files import PathLike
+from ...results.heads import mean_gain
 from ...tasks.pair import Pair
 from ...tasks.task import Task
-from ..ablation import Ablation
+from ..ablation import Ablation, AblationName
 from ..chunks import Arrays, as_array, map_items, stacked
-from ..entry import analysis, passes
+from ..entry import analysis
 from ..grids import geometric, refined
 from ..patching.effects import Patcher, Recorded, baseline_of
-from ..scoring import as_scores, warn_of
+from ..scoring import as_scores
+from .attribution import STEPS, gradient_scores
 from .baselines import Baselines, pairs_at_once, source_ablation, wiring_of
 from .masked import MaskedRun
 
 MIB_FRACTIONS = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0])
+SIGN_PAIRS, SIGN_EDGES = 8, 100  # on which a file's sign is checked
 
 
-def check_graph(model: Model, task: Task, graph: Graph) -> None:
-    if not isinstance(graph, Graph):
-        raise InputError("Give a graph from attribute_edges, or a circuit from load_circuit.")
+def check_graph(model: Model, task: Task, graph: Graph, force: bool) -> None:
     if graph.wiring != (wiring := wiring_of(model.network)):
         raise InputError(
             f"The circuit is for a model of {graph.wiring}, and {model.name} has {wiring}. "
             "Evaluate it on the architecture that it was found in."
         )
-    if seen := len(graph.fitted_on.intersection(task.pairs)):
-        warn(
+    if seen := len(graph.fitted_on & task.marks):
+        reason = (
             f"The ranking was learned on {seen} of these {len(task)} prompts, which flatters it. "
             "Judge it on others: fit on task[32:], say, and evaluate on task[:32]."
+        )
+        refuse_unless(force, [reason])
+
+
+def _check_sign(model: Model, ablation: Ablation, graph: Graph, cache: PathLike | None) -> None:
+    """Refuse a file whose largest scores mostly have the other sign than the model gives them."""
+    if not (graph.is_stored and (graph.scores < 0).any()):
+        return
+    pairs, fractions = ablation.task.pairs[:SIGN_PAIRS], torch.arange(STEPS) / STEPS
+    ours = gradient_scores(model, ablation, pairs, fractions, cache)[0]
+    largest = np.argsort(-abs(graph.scores), axis=None)[:SIGN_EDGES]
+    agreement = np.sign(graph.scores * ours).flat[largest]
+    if (agreement < 0).sum() > 2 * (agreement > 0).sum():
+        raise InputError(
+            f"This file's scores are positive where a circuit edge works against "
+            f"{ablation.task.name} in {model.name}, so CPR would rank them backwards. Read it with "
+            "load_circuit(path, flip=True)."
         )
 
 
@@ -83,7 +101,6 @@ def run_circuits(
         list(zip(task.pairs, itertools.cycle(keys))),
         work,
         chunk=pairs_at_once(network, ablation, runs=1) if len(lists) == 1 else 1,
-        passes=(2 + len(lists[0])) * task.length,
         method=("circuits", ablation.key),
         task=task,
         cache=cache,
@@ -106,33 +123,33 @@ def _run_heads(patcher: Patcher, heads: Iterable[tuple[int, int]]) -> list[Array
             "baseline": baseline,
         }
 
-    return patcher.map("Evaluating heads", work, runs=4, options=patched.tolist())
+    return patcher.map("Evaluating heads", work, options=patched.tolist())
 
 
-def faithfulness(model: Model, task: Task, results: list[Arrays]) -> np.ndarray:
+def faithfulness(
+    model: Model, task: Task, results: list[Arrays], ablation: str, force: bool
+) -> np.ndarray:
     """[prompt, circuit], over the mean difference between the clean run and the empty circuit."""
     scores, empty = as_scores(model, task, stacked(results, "baseline")), stacked(results, "empty")
-    warn_of(scores.doubts)
-    gap = (scores.clean - empty).mean()
-    if abs(gap) < NO_EFFECT:
-        warn("The clean and corrupt metric are equal, so faithfulness is not defined.")
-        gap = np.nan
-    return (stacked(results, "metrics") - empty[:, None]) / gap
+    gains = scores.clean - empty
+    refuse_unless(force, scores.doubts_under(ablation, gains))
+    return (stacked(results, "metrics") - empty[:, None]) / mean_gain(gains)
 
 
-@analysis(passes(3))
+@analysis
 def evaluate_circuit(
     model: Model,
     task: Task,
-    circuit: Circuit | Iterable[tuple[int, int]],
+    circuit: Any,
     *,
-    ablation: str = "corrupt",
+    ablation: AblationName = "corrupt",
+    force: bool = False,
     cache: PathLike | None = None,
 ) -> Evaluation:
     """How the model does with only `circuit` live. A list of (layer, head)s keeps every MLP."""
     if isinstance(circuit, Circuit):
         ablating = source_ablation(model, task, ablation)
-        check_graph(model, task, circuit)
+        check_graph(model, task, circuit, force)
         results = run_circuits(model, ablating, [[circuit]], cache)
     elif isinstance(circuit, Iterable) and not isinstance(circuit, str):
         results = _run_heads(Patcher(model, task, ablation=ablation, cache=cache), circuit)
@@ -142,61 +159,72 @@ def evaluate_circuit(
     gap = abs((clean - stacked(results, "empty")).mean()) or np.nan
     return Evaluation(
         metric=float(metrics.mean()),
-        faithfulness=float(faithfulness(model, task, results).mean()),
+        faithfulness=float(faithfulness(model, task, results, ablation, force).mean()),
         error=float(abs(metrics - clean).mean() / gap),
         accuracy=float(stacked(results, "right").mean()),
     )
 
 
-@analysis(passes(50))
+@analysis
 def faithfulness_curve(
     model: Model,
     task: Task,
     graph: Graph,
-    threshold: float = 0.9,
+    threshold: Share = 0.9,
     *,
-    grid: int = 20,
-    ablation: str = "corrupt",
+    grid: Grid = 20,
+    ablation: AblationName = "corrupt",
+    force: bool = False,
     cache: PathLike | None = None,
 ) -> FaithfulnessCurve:
     """Faithfulness of `graph.top(n)` at about `grid` sizes, bisected where it crosses `threshold`.
 
-    That is done at the first crossing, and to within 5% at the one after which it stays. Its
-    `.circuit(threshold)` is the smallest circuit found that is that faithful.
+    Its `.circuit(threshold)` is a measured circuit that is that faithful.
     """
-    check_share("threshold", threshold)
     ablating = source_ablation(model, task, ablation)
-    check_graph(model, task, graph)
+    check_graph(model, task, graph, force)
 
     def measure(sizes: np.ndarray) -> np.ndarray:
         circuits = [graph.top(int(size)) for size in sizes]
-        return faithfulness(model, task, run_circuits(model, ablating, [circuits], cache))
+        results = run_circuits(model, ablating, [circuits], cache)
+        return faithfulness(model, task, results, ablation, force)
 
     n = geometric(graph.wiring.size, grid)
     n, values = refined(n, measure(n), measure, threshold, points=3)
-    n, values = refined(n, values, measure, threshold, points=3, lasting=True)
     x, distinct = np.unique([len(graph.top(int(size))) for size in n], return_index=True)
     prompts, values = np.arange(len(task)), values[:, distinct]
     return FaithfulnessCurve(
-        model.name, "circuit edges", x, values, prompts, len(task), graph, n[distinct]
+        model.name,
+        "circuit edges",
+        x,
+        values,
+        prompts,
+        len(task),
+        graph,
+        n[distinct],
+        source=task.identity,
+        threshold=threshold,
     )
 
 
-@analysis(passes(30))
+@analysis
 def mib_scores(
     model: Model,
     task: Task,
     graph: Graph,
     *,
-    ablation: str = "corrupt",
+    ablation: AblationName = "corrupt",
+    force: bool = False,
     cache: PathLike | None = None,
 ) -> MibScores:
     """MIB's two areas over 0.1% to 100% of the circuit edges, on a linear axis of fractions."""
     ablating = source_ablation(model, task, ablation)
-    check_graph(model, task, graph)
+    check_graph(model, task, graph, force)
+    _check_sign(model, ablating, graph, cache)
     sizes = (MIB_FRACTIONS * graph.wiring.size).astype(int).tolist()
     circuits = [graph.top(size, signed=signed) for signed in (True, False) for size in sizes]
-    values = faithfulness(model, task, run_circuits(model, ablating, [circuits], cache))
+    results = run_circuits(model, ablating, [circuits], cache)
+    values = faithfulness(model, task, results, ablation, force)
     signed, absolute = values.mean(0).reshape(2, -1)
     cpr, cmd = np.trapezoid([signed, abs(1 - absolute)], MIB_FRACTIONS).tolist()
     return MibScores(cpr, cmd)

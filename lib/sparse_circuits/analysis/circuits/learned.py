@@ -21,6 +21,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ...checks import PathLike
 from ...models.gates import soft_gradients
 from ...models.hardware import batch_size
 from ...models.model import Model
@@ -29,9 +30,8 @@ from ...models.packing import packed
 from ...progress import bar
 from ...results.graph import Graph
 from ...results.heads import NO_EFFECT
-from ...storage.files import PathLike
 from ..ablation import Ablation
-from ..chunks import Arrays, Store, announce, as_array
+from ..chunks import Arrays, Store, as_array
 from .baselines import Baselines
 from .masked import MaskedRun
 
@@ -126,7 +126,6 @@ def learn_ranking(
         "done": np.array(0),
     }
     what, done = f"Learning a mask, {task.name}, {model.name}", int(state["done"])
-    announce(what, model, (updates - done) * PAIRS * task.changed * 5 * model.flops_per_token)
     batches = Batches(packed(model.network), ablation, seed)
     progress = bar(range(done, updates), what, initial=done, total=updates)
     for update in progress:
@@ -137,4 +136,4 @@ def learn_ranking(
             store.put(task.pairs, state)
     scores = np.zeros(exists.shape)
     scores[exists] = np.exp(state["standing"] - state["standing"].max())
-    return Graph(model.name, start.wiring, scores, fitted_on=frozenset(task.pairs))
+    return Graph(model.name, start.wiring, scores, fitted_on=task.marks)

@@ -7,30 +7,31 @@ replaced. `noise` puts the corrupt prompt's z into the clean run; `denoise` does
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import InputError, check_choice
+from ...checks import PathLike
+from ...errors import InputError
 from ...models.model import Model
 from ...models.network import Network
 from ...models.packing import packed
 from ...models.sites import Tape
 from ...results.heads import Effects
-from ...storage.files import PathLike
 from ...tasks.pair import CLEAN, CORRUPT, Pair
 from ...tasks.task import Task, check_fit
-from ..ablation import Ablation
+from ..ablation import Ablation, AblationName, Outputs
 from ..chunks import Arrays, as_array, map_items, stacked
 from ..entry import analysis
 from ..judge import check_slope, gradients
 from ..scoring import as_scores, warn_of
-from .plain import PlainPair
+from .plain import PlainPair, head_outputs
 from .replay import FastPair, record
 
 Recorded = FastPair | PlainPair
+Direction = Literal["noise", "denoise"]
 CHUNK_TOKENS = 160  # of prompts that are recorded together, and then saved to the cache
 
 
@@ -40,7 +41,6 @@ def baseline_of(recorded: Recorded) -> np.ndarray:
 
 def side_of(direction: str, ablation: str) -> int:
     """The prompt that is run."""
-    check_choice("direction", direction, ["noise", "denoise"])
     if direction == "denoise" and ablation != "corrupt":
         raise InputError("denoise puts clean outputs into the corrupt run. Leave ablation= out.")
     return CLEAN if direction == "noise" else CORRUPT
@@ -61,9 +61,7 @@ class Patcher:
     ) -> None:
         check_fit(model, task)
         self.model, self.task, self.side, self.cache = model, task, side, cache
-        self.ablation = Ablation(
-            ablation, task, lambda p: {"z": next(self._record([p])).z[CORRUPT]}
-        )
+        self.ablation = Ablation(ablation, model, task, self._head_outputs)
         self.plain = plain or not model.is_fast
         self.heads = math.prod(model.shape)
 
@@ -74,6 +72,12 @@ class Patcher:
     @functools.cached_property
     def _network(self) -> Network:
         return packed(self.model.network)
+
+    def _head_outputs(self, ids: Tensor) -> Outputs:
+        if self.plain:
+            return {"z": head_outputs(self._bridge, ids)[1]}
+        self._network.hidden(ids, z=(z := Tape()))
+        return {"z": z.stack()}
 
     def _record(self, pairs: Sequence[Pair]) -> Iterator[Recorded]:
         if self.plain:
@@ -109,7 +113,6 @@ class Patcher:
         self,
         what: str,
         work: Callable[[Recorded, Any], Arrays],
-        runs: float,
         extras: Sequence[Any] | None = None,
         options: object = None,
     ) -> list[Arrays]:
@@ -126,7 +129,6 @@ class Patcher:
             list(zip(task.pairs, extras or [None] * len(task), strict=True)),
             on_chunk,
             chunk=max(1, CHUNK_TOKENS // task.length),
-            passes=runs * (task.length if self.plain else task.changed / 2),
             method=(what, options, self.side, self.ablation.key, self.plain),
             task=task,
             cache=self.cache,
@@ -134,7 +136,6 @@ class Patcher:
 
     def effects(self, method: str = "exact", by_position: bool = False) -> list[Arrays]:
         """For each pair: its baseline, and each head's effect and the size of its change in z."""
-        check_choice("method", method, ["exact", "gradient"])
         if method == "gradient" and self.side == CLEAN:
             check_slope(self.task, "exact patching")
 
@@ -151,9 +152,8 @@ class Patcher:
             return {"baseline": baseline_of(recorded), "effects": effects, "sizes": sizes}
 
         if method == "gradient":
-            return self.map("Estimating head effects", work, runs=8, options=by_position)
-        runs = self.heads * (self.task.changed / 2 if by_position else 1)
-        return self.map("Patching heads", work, runs, options=by_position)
+            return self.map("Estimating head effects", work, options=by_position)
+        return self.map("Patching heads", work, options=by_position)
 
     def _exact(self, recorded: Recorded, position: int | None = None) -> np.ndarray:
         """[layer, head]. The unpatched run comes first, and shares the others' rounding."""
@@ -172,19 +172,14 @@ class Patcher:
         return as_array((slopes * change).sum(-1).mT)
 
 
-def _flops(size: Any, tokens: float, method: str = "exact", by_position: bool = False) -> float:
-    runs = 8 if method == "gradient" else size.layers * size.heads * (4 if by_position else 0.5)
-    return runs * tokens * size.blocks
-
-
-@analysis(_flops)
+@analysis
 def patch_heads(
     model: Model,
     task: Task,
-    direction: str = "noise",
+    direction: Direction = "noise",
     *,
-    method: str = "exact",
-    ablation: str = "corrupt",
+    method: Literal["exact", "gradient"] = "exact",
+    ablation: AblationName = "corrupt",
     by_position: bool = False,
     plain: bool = False,
     cache: PathLike | None = None,
@@ -199,5 +194,5 @@ def patch_heads(
     results = patcher.effects(method, by_position)
     scores = as_scores(model, task, stacked(results, "baseline"))
     warn_of(scores.doubts)
-    tokens = [model.pieces(pair.clean) for pair in task.pairs] if by_position else []
+    tokens = [model.labels(pair.clean) for pair in task.pairs] if by_position else []
     return Effects(scores, direction, stacked(results, "effects"), method == "gradient", tokens)

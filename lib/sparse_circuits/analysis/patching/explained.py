@@ -7,27 +7,43 @@
 3. The curve is mean(m_k - m_0) / mean(m_all - m_0) over prompts, never clipped or smoothed.
 """
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 
-from ...errors import InputError, check_choice, check_share
+from ...checks import Grid, PathLike, Share, Whole
+from ...errors import InputError, refuse_unless
 from ...models.model import Model
-from ...results.heads import NO_EFFECT, EffectCurve
-from ...storage.files import PathLike
+from ...progress import say
+from ...results.heads import NO_EFFECT, EffectCurve, mean_gain
 from ...tasks.task import Task
+from ..ablation import AblationName
 from ..chunks import Arrays, stacked
 from ..entry import analysis
 from ..grids import geometric, refined
-from ..scoring import as_scores, warn_of
+from ..scoring import as_scores, check_able
 from .effects import Patcher, Recorded, baseline_of
 
-RANKINGS = ["per-prompt", "shared", "signed", "iterative", "random", "gradient"]
+Ranking = Literal["per-prompt", "shared", "signed", "iterative", "random", "gradient"]
 
 
-def check_fit_on(ranking: str, fit_on: Task | None) -> None:
+def fitting_part(ranking: str, fit_on: Task | None, task: Task) -> Task | None:
+    """The prompts on which a shared ranking is made: those of `fit_on` that are not judged."""
     if (ranking == "shared") != (fit_on is not None):
         raise InputError("ranking='shared' and fit_on=, a task of other prompts, go together.")
+    if fit_on is None:
+        return None
+    judged = task.marks
+    others = tuple(pair for pair in fit_on.pairs if pair.mark not in judged)
+    if not others:
+        raise InputError(
+            "fit_on has only prompts that are also judged, which would flatter the ranking. Fit on "
+            "task[32:], say, and judge task[:32]."
+        )
+    if len(others) < len(fit_on):
+        say(f"Left out {len(fit_on) - len(others)} prompts of fit_on, which are also judged.")
+    return replace(fit_on, pairs=others)
 
 
 def order_heads(effects: np.ndarray, sizes: np.ndarray, signed: bool = False) -> np.ndarray:
@@ -51,29 +67,28 @@ def _prune(patcher: Patcher, recorded: Recorded, sizes: np.ndarray) -> np.ndarra
     return order
 
 
-def _orders(patcher: Patcher, ranking: str, fit_on: Task | None, seed: int) -> list[np.ndarray]:
+def _orders(
+    patcher: Patcher, ranking: str, fit_on: Task | None, seed: int
+) -> tuple[list[np.ndarray], np.ndarray | None]:
+    """Each prompt's order of heads, and their mean absolute effects if those were measured."""
     prompts, heads = len(patcher.task), patcher.heads
     if ranking == "random":
         rng = np.random.default_rng(seed)
-        return [rng.permutation(heads) for _ in range(prompts)]
-    if fit_on is not None:
-        other = Patcher(
-            patcher.model,
-            fit_on,
-            ablation=patcher.ablation.name,
-            plain=patcher.plain,
-            cache=patcher.cache,
-        ).effects()
-        effects, sizes = abs(stacked(other, "effects")), stacked(other, "sizes")
-        return [order_heads(effects.mean(0), sizes.mean(0))] * prompts
+        return [rng.permutation(heads) for _ in range(prompts)], None
     if ranking == "iterative":
 
         def work(recorded: Recorded, _: None) -> Arrays:
             return {"order": _prune(patcher, recorded, patcher.sizes(recorded).ravel())}
 
-        return list(stacked(patcher.map("Pruning heads", work, runs=4 * heads), "order"))
+        return list(stacked(patcher.map("Pruning heads", work), "order")), None
+    if fit_on is not None:
+        options: Any = {"plain": patcher.plain, "cache": patcher.cache}
+        patcher = Patcher(patcher.model, fit_on, ablation=patcher.ablation.name, **options)
     results = patcher.effects("gradient" if ranking == "gradient" else "exact")
-    return [order_heads(r["effects"], r["sizes"], ranking == "signed") for r in results]
+    strength = abs(stacked(results, "effects")).mean(0)
+    if fit_on is not None:
+        return [order_heads(strength, stacked(results, "sizes").mean(0))] * prompts, strength
+    return [order_heads(r["effects"], r["sizes"], ranking == "signed") for r in results], strength
 
 
 def _kept(patcher: Patcher, ranks: np.ndarray, counts: np.ndarray) -> list[Arrays]:
@@ -86,48 +101,44 @@ def _kept(patcher: Patcher, ranks: np.ndarray, counts: np.ndarray) -> list[Array
             "active": np.array((patcher.sizes(recorded) > 0).sum()),
         }
 
-    return patcher.map("Keeping heads", work, len(counts), ranks.tolist(), counts.tolist())
+    return patcher.map("Keeping heads", work, ranks.tolist(), counts.tolist())
 
 
-def explained_flops(size: Any, tokens: float, ranking: str = "", grid: int | None = None) -> float:
-    heads = size.layers * size.heads
-    runs = {"gradient": 8, "random": 0, "iterative": 2 * heads}.get(ranking, heads / 2)
-    return (runs + (grid + 20 if grid else heads / 2)) * tokens * size.blocks
-
-
-@analysis(explained_flops)
+@analysis
 def explained_effect(
     model: Model,
     task: Task,
     *,
-    ranking: str = "per-prompt",
+    ranking: Ranking = "per-prompt",
     fit_on: Task | None = None,
-    ablation: str = "corrupt",
-    grid: int | None = None,
-    threshold: float = 0.9,
-    seed: int = 0,
+    ablation: AblationName = "corrupt",
+    grid: Grid | None = None,
+    threshold: Share = 0.9,
+    seed: Whole = 0,
     plain: bool = False,
+    force: bool = False,
     cache: PathLike | None = None,
 ) -> EffectCurve:
     """The explained effect for every number of heads kept.
 
     `ranking="shared"` ranks once, on the other prompts `fit_on`. `grid` evaluates only about that
-    many values of k, then refines them to single heads where the mean first crosses `threshold`.
-    `seed` is for the random ranking; `plain` and `cache` are as in `patch_heads`.
+    many values of k, then refines them to single heads where the mean crosses `threshold`.
+    `seed` is for the random ranking; `plain` and `cache` are as in `patch_heads`. `force` gives
+    a curve even if the model cannot do the task, or its heads carry none of it.
     """
-    check_choice("ranking", ranking, RANKINGS)
-    check_share("threshold", threshold)
-    check_fit_on(ranking, fit_on)
+    fit_on = fitting_part(ranking, fit_on, task)
     patcher = Patcher(model, task, ablation=ablation, plain=plain, cache=cache)
     x = np.arange(patcher.heads + 1) if grid is None else geometric(patcher.heads, grid)
 
-    ranks = np.argsort(_orders(patcher, ranking, fit_on, seed), axis=1)
+    check_able(model, task, force, cache)
+    orders, strength = _orders(patcher, ranking, fit_on, seed)
+    ranks = np.argsort(orders, axis=1)
     results = _kept(patcher, ranks, x)
     kept = stacked(results, "kept")  # [prompt, len(x)]
     gains = kept[:, -1] - kept[:, 0]
 
     def explained(metrics: np.ndarray) -> np.ndarray:
-        return (metrics - kept[:, :1]) / (gains.mean() or np.nan)
+        return (metrics - kept[:, :1]) / mean_gain(gains)
 
     def measure(counts: np.ndarray) -> np.ndarray:
         return explained(stacked(_kept(patcher, ranks, counts), "kept"))
@@ -146,6 +157,9 @@ def explained_effect(
         active=stacked(results, "active"),
         ranking=ranking,
         ablation=ablation,
+        strength=-ranks.mean(0).reshape(model.shape) if strength is None else strength,
+        source=task.identity,
+        threshold=None if grid is None else threshold,
     )
-    warn_of(curve.doubts)
+    refuse_unless(force, curve.doubts)
     return curve

@@ -6,23 +6,23 @@ mlp        what its MLP writes
 """
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import check_choice
+from ...checks import PathLike
 from ...models.hardware import batch_size, in_batches
 from ...models.model import Model
 from ...results.heads import Effects
-from ...storage.files import PathLike
 from ...tasks.pair import Pair
 from ...tasks.task import Task, check_fit
 from ..chunks import Arrays, as_array, map_items, stacked
 from ..entry import analysis
 from ..runs import Runs
 from ..scoring import as_scores, warn_of
-from .effects import side_of
+from .effects import Direction, side_of
 
 
 def _effects(runs: Runs, site: str, side: int, layer: int) -> np.ndarray:
@@ -45,18 +45,17 @@ def _effects(runs: Runs, site: str, side: int, layer: int) -> np.ndarray:
     return metrics[1:] - metrics[0]
 
 
-@analysis(lambda size, tokens: 8 * size.layers * tokens * size.blocks)
+@analysis
 def patch_layers(
     model: Model,
     task: Task,
-    site: str = "resid",
-    direction: str = "noise",
+    site: Literal["resid", "attention", "mlp"] = "resid",
+    direction: Direction = "noise",
     *,
     cache: PathLike | None = None,
 ) -> Effects:
     """Effects [prompt, layer, pos]. `direction` and `cache` are as in `patch_heads`."""
     check_fit(model, task)
-    check_choice("site", site, ["resid", "attention", "mlp"])
     side, layers = side_of(direction, "corrupt"), model.network.shape[0]
 
     def work(pairs: Sequence[Pair]) -> list[Arrays]:
@@ -71,12 +70,11 @@ def patch_layers(
         task.pairs,
         work,
         chunk=1,
-        passes=layers * task.changed**2 / 2,
         method=("layers", site, side),
         task=task,
         cache=cache,
     )
     scores = as_scores(model, task, stacked(results, "baseline"))
     warn_of(scores.doubts)
-    tokens = [model.pieces(pair.clean) for pair in task.pairs]
+    tokens = [model.labels(pair.clean) for pair in task.pairs]
     return Effects(scores, direction, stacked(results, "effects"), tokens=tokens, site=site)

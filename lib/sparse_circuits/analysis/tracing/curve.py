@@ -6,37 +6,42 @@ them again as it drops them, and so needs fewer.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 
-from ...errors import check_choice, check_share
+from ...checks import Grid, PathLike, Share
+from ...errors import refuse_unless
 from ...models.model import Model
-from ...results.heads import GainCurve
-from ...storage.files import PathLike
+from ...results.counts import WITHIN
+from ...results.heads import GainCurve, mean_gain
 from ...tasks.pair import Pair
 from ...tasks.task import Task, check_fit
 from ..chunks import Arrays, as_array, map_items, stacked
+from ..entry import analysis
 from ..grids import geometric, refined
-from ..scoring import as_scores, warn_of
-from .messages import Messages
+from ..scoring import as_scores, check_able
+from .messages import MessageAblation, Messages, check_size
 
 POINTS = 4  # masks over which a gradient is averaged
 
 
+@analysis
 def attention_edge_curve(
     model: Model,
     task: Task,
     *,
-    threshold: float = 0.9,
-    ranking: str = "per-prompt",
-    ablation: str = "corrupt",
-    grid: int | None = None,
+    threshold: Share = 0.9,
+    ranking: Literal["per-prompt"] = "per-prompt",
+    ablation: MessageAblation = "corrupt",
+    grid: Grid | None = None,
+    force: bool = False,
     cache: PathLike | None = None,
 ) -> GainCurve:
-    """At about `grid` sizes, and finer where the mean rises above `threshold` for good."""
+    """At about `grid` sizes, and finer where the mean crosses `threshold`."""
     check_fit(model, task)
-    check_share("threshold", threshold)
-    check_choice("ranking of attention edges", ranking, ["per-prompt"])
+    check_size(model, task)
+    check_able(model, task, force, cache)
 
     def on_pairs(
         what: str, work: Callable[[Messages, Pair], Arrays], runs: Sequence[int]
@@ -47,7 +52,6 @@ def attention_edge_curve(
             task.pairs,
             lambda some: [work(Messages(model.network, task, p, ablation), p) for p in some],
             chunk=1,
-            passes=(3 + len(runs)) * task.changed,
             method=(what, ablation, runs),
             task=task,
             cache=cache,
@@ -72,11 +76,23 @@ def attention_edge_curve(
             return {"kept": messages.metrics([orders[pair][:size] for size in sizes])[which]}
 
         kept = stacked(on_pairs("Keeping", keep, counts.tolist()), "kept")
-        return (kept - none[:, None]) / (gains.mean() or np.nan)
+        return (kept - none[:, None]) / mean_gain(gains)
 
     x = geometric(math.prod(model.shape) * task.length * (task.length + 1) // 2, grid or 24)
-    x, values = refined(x, measure(x), measure, threshold, points=6, lasting=True)
+    x, values = refined(x, measure(x), measure, threshold, points=6, within=WITHIN)
     prompts = np.arange(len(task))
-    curve = GainCurve(model.name, "attention edges", x, values, prompts, len(task), scores, gains)
-    warn_of(curve.doubts)
+    curve = GainCurve(
+        model.name,
+        "attention edges",
+        x,
+        values,
+        prompts,
+        len(task),
+        scores,
+        gains,
+        ablation,
+        source=task.identity,
+        threshold=threshold,
+    )
+    refuse_unless(force, curve.doubts)
     return curve

@@ -12,16 +12,18 @@ effects that work by opening one.
 A position at which no live attention edge ends is the same in every run, so it is run only once.
 """
 
-from typing import Any
+import math
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import check_choice
+from ...errors import InputError
 from ...models.attention import Layout, Projections, ungrouped
 from ...models.gates import soft_gradients
-from ...models.hardware import batch_size, in_batches
+from ...models.hardware import batch_size, check_room, in_batches
+from ...models.model import Model
 from ...models.network import Network
 from ...models.sites import Tape
 from ...tasks.pair import CLEAN, CORRUPT, Pair
@@ -30,6 +32,20 @@ from ..chunks import as_array
 from ..judge import gradients
 from ..runs import Runs
 
+MessageAblation = Literal["corrupt", "zero"]
+MOST_PAIRS = 40_000_000  # of a query and a key, over all heads: 527 tokens in GPT-2
+BYTES_PER_PAIR = 100
+
+
+def check_size(model: Model, task: Task) -> None:
+    heads = math.prod(model.shape)
+    if (pairs := heads * task.length**2) > MOST_PAIRS:
+        raise InputError(
+            f"A prompt of {task.length:,} tokens is over the limit for tracing {model.name}, which "
+            f"is {math.isqrt(MOST_PAIRS // heads):,}. Use a shorter one."
+        )
+    check_room("Tracing", BYTES_PER_PAIR * pairs, model.device, "Use a shorter prompt.")
+
 
 class Messages(Runs):
     """A set of attention edges is an array of indices into `edges`, those that could matter."""
@@ -37,7 +53,6 @@ class Messages(Runs):
     def __init__(
         self, network: Network, task: Task, pair: Pair, ablation: str, every: bool = False
     ) -> None:
-        check_choice("ablation of attention edges", ablation, ["corrupt", "zero"])
         start = pair.first_difference if ablation == "corrupt" else int(task.bos)
         super().__init__(network, task, [pair], start, ["pattern", "projections"])
         patterns = self.recorded.pop("pattern").stack(1)[:, :, 0]  # [side, layer, head, query, key]

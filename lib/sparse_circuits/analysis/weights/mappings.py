@@ -3,34 +3,30 @@
 A relation's score is the share of its pairs whose target is among the source's top k logits.
 """
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
-from ...errors import check_count
+from ...checks import Count, PathLike
 from ...models.model import Model
-from ...storage.files import PathLike
 from ...tasks.relations import relation_ids
 from ..chunks import Arrays, map_items, stacked
 from ..entry import analysis
 from .reader import HeadReader, head_frame
 
 
-@analysis(lambda size, tokens: size.vocab * size.blocks / size.layers)
+@analysis
 def salient_tokens(
     model: Model,
-    head: tuple[int, int],
-    tokens: int = 30,
-    targets: int = 5,
+    head: Any,
+    tokens: Count = 30,
+    targets: Count = 5,
     *,
     first_mlp: bool | str = True,
 ) -> pd.DataFrame:
     """The head's most salient tokens, each with its top targets."""
-    check_count("tokens", tokens)
-    check_count("targets", targets)
     (layer, index), reader = model.checked_heads([head])[0], HeadReader(model, first_mlp)
     values, w_out = reader.factors(layer, index)
     saliency, sources = reader.saliency(layer, values, w_out).topk(min(tokens, model.vocab))
@@ -44,13 +40,13 @@ def salient_tokens(
     )
 
 
-@analysis(lambda size, tokens: size.layers * size.heads * size.unembedding * size.d_head)
+@analysis
 def relation_scores(
     model: Model,
     relation: Any,
-    heads: Iterable[tuple[int, int]] | None = None,
+    heads: Any = None,
     *,
-    k: int | None = None,
+    k: Count | None = None,
     first_mlp: bool | str = True,
     cache: PathLike | None = None,
 ) -> pd.DataFrame:
@@ -62,8 +58,7 @@ def relation_scores(
     chosen = model.checked_heads(heads)
     sources, targets = torch.tensor(relation_ids(model, relation), device=model.device).T
     k = (1 if sources.equal(targets) else 10) if k is None else k
-    check_count("k", k)
-    reader, d_head = HeadReader(model, first_mlp, sources), model.network.blocks[0].d_head
+    reader = HeadReader(model, first_mlp, sources)
 
     def work(layer: int, head: int) -> Arrays:
         values, w_out = reader.factors(layer, head)
@@ -84,14 +79,13 @@ def relation_scores(
         chosen,
         lambda part: [work(*head) for head in part],
         chunk=1,
-        passes=2 * model.vocab * d_head * model.network.width / model.flops_per_token,
         method=("relation", sources.tolist(), targets.tolist(), k, first_mlp, model.vocab),
         cache=cache,
     )
     score, suppression = stacked(results, "scores").T
     frame = head_frame(model, chosen, score=score, suppression=suppression)
     frame.attrs |= {
-        "relation": Path(relation).stem if isinstance(relation, str) else "",
+        "relation": Path(relation).stem if isinstance(relation, str | Path) else "",
         "pairs": len(sources),
     }
     return frame

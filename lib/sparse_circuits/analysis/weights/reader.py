@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ...checks import Whole
 from ...errors import InputError
 from ...models.block import weight
 from ...models.model import Model
@@ -59,7 +60,7 @@ def row_lengths(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1).clamp(min=torch.finfo(rows.dtype).tiny)
 
 
-def sample_heads(model: Model, per_layer: int, seed: int = 0) -> list[tuple[int, int]]:
+def sample_heads(model: Model, per_layer: int, seed: Whole = 0) -> list[tuple[int, int]]:
     """A seeded choice of `per_layer` heads in each layer, or all of them for 0."""
     (layers, heads), rng = model.shape, np.random.default_rng(seed)
     chosen = (sorted(rng.permutation(heads)[: per_layer or None].tolist()) for _ in range(layers))

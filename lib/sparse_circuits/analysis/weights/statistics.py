@@ -5,15 +5,13 @@
 """
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ...errors import check_count
+from ...checks import PathLike, Whole
 from ...models.model import Model
-from ...storage.files import PathLike
 from ...tasks.relations import relation_ids
 from ..chunks import Arrays, map_items, stacked
 from ..entry import analysis
@@ -29,17 +27,13 @@ def reference_shares(model: Model) -> dict[str, float]:
     return {"global": capitalised / model.vocab, "specific": len(cities) / model.vocab}
 
 
-def _flops(size: Any, tokens: float, per_layer: int = 0) -> float:
-    return size.layers * min(per_layer or size.heads, size.heads) * 2 * size.vocab**2 * size.d_head
-
-
-@analysis(_flops)
+@analysis
 def head_statistics(
     model: Model,
-    heads: Iterable[tuple[int, int]] | None = None,
+    heads: Any = None,
     *,
-    per_layer: int = 0,
-    seed: int = 0,
+    per_layer: Whole = 0,
+    seed: Whole = 0,
     first_mlp: bool | str = True,
     cache: PathLike | None = None,
 ) -> pd.DataFrame:
@@ -47,7 +41,6 @@ def head_statistics(
 
     Without `heads`, it takes a seeded choice of `per_layer` heads in each layer, or all for 0.
     """
-    check_count("per_layer", per_layer, least=0)
     heads = sample_heads(model, per_layer, seed) if heads is None else heads
     chosen, reader = model.checked_heads(heads), HeadReader(model, first_mlp)
     target_lengths = row_lengths(reader.unembedding)[:, None]
@@ -66,7 +59,6 @@ def head_statistics(
         chosen,
         lambda part: [work(*head) for head in part],
         chunk=1,
-        passes=2 * model.vocab**2 * model.network.blocks[0].d_head / model.flops_per_token,
         method=("head statistics", first_mlp, model.vocab),
         cache=cache,
     )
