@@ -82,3 +82,6 @@ def test_the_key_follows_all_computing_code_and_none_of_its_prose(tmp_path):
     assert version("results/curves.py", '"""New."""\n\ndef f():  # Why.\n    return (1)\n') == first
     assert version("plots/curves.py", "colour = 2") == first
     assert version("results/curves.py", "def f():\n    return 2\n") != first
+    refusing = "def f(n):\n    raise InputError({})\n"
+    first = version("results/curves.py", refusing.format('"Too many prompts."'))
+    assert version("results/curves.py", refusing.format('f"Give at most {n}."')) == first

@@ -69,24 +69,12 @@ def test_other_libraries_cannot_load_an_adapter_without_its_gates(adapter):
         transformers.AutoModelForCausalLM.from_pretrained(adapter)
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        (hub.RepositoryNotFoundError, "no such model"),
-        (hub.GatedRepoError, "gated"),
-        (hub.LocalEntryNotFoundError, "cannot be reached"),
-    ],
-)
-def test_hub_failures_are_explained(monkeypatch, kind, message):
+def test_a_failure_is_refused_in_the_hubs_own_words(monkeypatch):
     def fail(*_, **__):
-        response = types.SimpleNamespace(headers={}, request=None)
-        cause = (
-            kind("no", response=response) if issubclass(kind, hub.HfHubHTTPError) else kind("no")
-        )
-        raise OSError("a long message") from cause
+        raise OSError("You are trying to access a gated repo.")
 
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", fail)
-    with pytest.raises(sc.InputError, match=message):
+    with pytest.raises(sc.InputError, match=r"'someone/something': You are trying to access a"):
         sc.load_model("someone/something")
 
 
@@ -94,7 +82,7 @@ def test_remote_code_does_not_run_unasked(tmp_path):
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     config = {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(sc.InputError, match="would run code"):
+    with pytest.raises(sc.InputError, match="trust_remote_code"):
         sc.load_model(tmp_path)
     assert not (tmp_path / "ran").exists()
 
@@ -144,23 +132,21 @@ def test_a_cpu_build_beside_a_gpu_is_flagged(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "status", "message"),
     [
-        (hub.HfHubHTTPError, 429, "limiting the rate"),
-        (hub.HfHubHTTPError, 503, "hub is down"),
-        (hub.RepositoryNotFoundError, 401, "refused your token"),
-        (hub.RevisionNotFoundError, 404, "no such revision"),
+        (hub.HfHubHTTPError, 429, "The hub says no"),
+        (hub.RevisionNotFoundError, 404, "The hub says no"),
         (hub.RemoteEntryNotFoundError, 404, "no safetensors weights"),
-        (hub.LocalEntryNotFoundError, None, "not all of it is in the local cache"),
+        (hub.LocalEntryNotFoundError, None, "The hub says no"),
     ],
 )
 def test_the_real_cause_is_named_when_weights_do_not_come(monkeypatch, kind, status, message):
     def fail(*_, **__):
         response = types.SimpleNamespace(headers={}, request=None, status_code=status)
-        raise kind("no", response=response) if status else kind("no")
+        said = "The hub says no."
+        raise kind(said, response=response) if status else kind(said)
 
     config = tiny.hf_model("gpt2").config
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", lambda *_, **__: config)
     monkeypatch.setattr(sources, "hf_hub_download", fail)
-    monkeypatch.setattr(sources, "get_token", lambda: "expired")
     with pytest.raises(sc.InputError, match=message):
         sc.load_model("someone/something", revision="step7")
 

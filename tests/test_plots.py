@@ -113,12 +113,6 @@ def test_maps_side_by_side_share_a_scale():
     assert first.collections[0].get_clim() == second.collections[0].get_clim()
 
 
-def test_stages_at_one_density_are_joined_in_the_order_of_training():
-    stages = pd.DataFrame({"density": [0.009, 0.0028, 0.0029], "gap": [0.3, 0.5, 0.35]})
-    (ax,) = sc.plot(stages.assign(method="budget gate")).axes
-    assert ax.lines[0].get_ydata().tolist() == [0.3, 0.5, 0.35]
-
-
 def test_one_head_on_two_prompts_has_two_panels():
     results = [sc.head_patterns(tiny.load(), text, [(0, 0)]) for text in (" to a", " the old gate")]
     for result, ax in zip(results, sc.plot(results).axes, strict=False):

@@ -12,7 +12,7 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits.storage import files, tables
 from sparse_circuits.storage.files import DATA, read_json
-from sparse_circuits.storage.texts import read_texts, sentences
+from sparse_circuits.storage.texts import read_texts
 from sparse_circuits.tasks.loading import BUILT_IN
 
 FRAME = pd.DataFrame(tiny.RECORDS)
@@ -239,7 +239,7 @@ def test_a_misspelt_task_gets_a_suggestion():
         sc.load_task("greater_than", tiny.load())
 
 
-def test_text_files_and_sentences(tmp_path):
+def test_text_files(tmp_path):
     expected = ["One two three four. Five.", "Six seven eight"]
     for name, text in {
         "lines.txt": "\r\n".join(expected),
@@ -248,4 +248,3 @@ def test_text_files_and_sentences(tmp_path):
     }.items():
         (tmp_path / name).write_text(text)
         assert list(read_texts(tmp_path / name)) == expected
-    assert sorted(sentences(expected, 5)) == ["One two three", "Six seven"]

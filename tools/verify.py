@@ -22,9 +22,7 @@ from sparse_circuits.report.claims import price
 from sparse_circuits.report.publishing import DEFINITIONS, read_record
 from sparse_circuits.results.curves import Comparison, Curve
 from sparse_circuits.results.intervals import interval_of, weights
-from sparse_circuits.results.ratios import ratio_table
 from sparse_circuits.storage.files import checksum, read_json
-from sparse_circuits.storage.texts import sentences
 from sparse_circuits.tasks.loading import load_tasks
 
 DERIVED = {"rtol": 1e-3, "atol": 1e-4}  # the files keep six digits
@@ -201,7 +199,7 @@ def cumulative_mass(figure: Figure, rng: np.random.Generator) -> Iterator[Check]
     if not figure.follows("both fresh panels", "count", "interval"):
         return
     given = figure.given
-    prompts = sentences(given["texts"] or None, given["n_prompts"], given["seed"])
+    prompts = figure.headline["prompts"]
     dense, sparse = (sc.mediation(model, prompts) for model in figure.models())
     for result in dense.against(sparse, given["threshold"]):
         yield from _against(figure, result.title, result)
@@ -237,9 +235,9 @@ def robustness(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     name = rng.choice([*given["tasks"][1:], *given.get("skills", [])] or given["tasks"])
     task = sc.load_task(str(name), models[0], given["n_prompts"], given["seed"])
     result = sc.compare(*models, task, given["threshold"], force=True)
-    found = ratio_table({("", ""): result}).select_dtypes("number")
     rows = figure.table[figure.table["factor"].isin(["Reference", "Task"])]
-    yield task.title, rows[rows["choice"] == task.title][found.columns], found
+    stored = rows[rows["choice"] == task.title][["dense", "sparse", "low", "high"]]
+    yield task.title, stored, [[*result.counts, *result.interval]]
     for row in figure.headline.get("healing") or []:
         if row["choice"] == task.title and row["ratio"] is not None:
             earlier = sc.load_model(given["earlier"], base=models[0])

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -25,27 +26,34 @@ from ..tasks.task import Task
 Item = TypeVar("Item")
 Arrays = dict[str, np.ndarray]
 
-NOT_COMPUTING = ("plots", "report", "cli.py")
+NOT_COMPUTING = ("plots", "report", "storage", "cli.py", "errors.py", "checks.py", "progress.py")
+PROSE = re.compile("[a-z] [a-z]", re.IGNORECASE)  # two words in a row, which no name or format has
 
 
-def without_prose(source: str) -> str:
-    """What Python code does, in a form that comments, docstrings and layout do not change."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
-            del node.body[0]
-    return ast.dump(tree)
+class _WithoutProse(ast.NodeTransformer):
+    """Drops docstrings, and empties the text of messages."""
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
+        return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return (
+            ast.Constant("") if isinstance(node.value, str) and PROSE.search(node.value) else node
+        )
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        text = "".join(str(part.value) for part in node.values if isinstance(part, ast.Constant))
+        return ast.Constant("") if PROSE.search(text) else node
 
 
 @functools.cache
 def code_version(package: Path = Path(__file__).parents[1]) -> str:
-    """A hash of all the code that computes results. Plots are left out, so restyling is free."""
+    """A hash of the code that computes results. Plots, messages, comments and layout are free."""
     digest = hashlib.sha256(f"{torch.__version__} {transformers.__version__}".encode())
     for path in sorted(package.rglob("*.py")):
         if path.relative_to(package).parts[0] not in NOT_COMPUTING:
-            digest.update(without_prose(path.read_text("utf-8")).encode())
+            tree = _WithoutProse().visit(ast.parse(path.read_text("utf-8")))
+            digest.update(ast.dump(tree).encode())
     return digest.hexdigest()
 
 

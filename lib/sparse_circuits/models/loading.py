@@ -82,7 +82,7 @@ def load_model(
         network = load_adapter(folder, dense.network).merged(dense.network)
         is_namesake = KNOWN.get(dense.source, {}).get("sparse") == model
         name = f"Sparse {dense.name}" + ("" if is_namesake else f" ({folder.resolve().name})")
-        loaded = replace(dense, name=name, _network=network, card=card)
+        loaded = replace(dense, name=name, _network=network, card=card, folder=folder)
     if context is not None:
         loaded.check_window(context)
     say(f"Loaded {loaded.name} on {loaded.device}.")

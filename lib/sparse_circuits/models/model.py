@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -69,6 +70,7 @@ class Model(Opaque):
     source: str | None = None  # the hub name or folder of the dense weights
     revision: str | None = None
     card: dict[str, Any] = field(default_factory=dict)  # how a sparse model was trained
+    folder: Path | None = None  # of its adapter, which also holds the training log
     context: int | None = None  # the longest prompt that it takes, if that is not its window
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import _CACHED_NO_EXIST, get_token, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError
 
@@ -64,51 +64,13 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple
 
 @contextlib.contextmanager
 def explained_failures(source: str) -> Iterator[None]:
-    """Turn the hub's and transformers' long errors into a cause and a way out."""
+    """Refuse with the message of the hub or of transformers."""
     try:
         yield
+    except InputError:
+        raise
     except (OSError, ValueError, SafetensorError) as error:
-        causes: list[BaseException] = [error]
-        while cause := causes[-1].__cause__ or causes[-1].__context__:
-            causes.append(cause)
-
-        def caused_by(*kinds: type[BaseException]) -> bool:
-            return any(isinstance(cause, kinds) for cause in causes)
-
-        shipped = ", ".join(sorted(path.parent.name for path in ADAPTERS.glob(f"*/{CARD}")))
-        spelling = (
-            "Check the spelling: give a hub name such as 'EleutherAI/pythia-70m', a folder, "
-            f"or a shipped adapter ({shipped})."
-        )
-        responses = (getattr(cause, "response", None) for cause in causes)
-        status = max(getattr(response, "status_code", 0) for response in responses)
-        if caused_by(hub_errors.GatedRepoError):
-            why = "its repository is gated. Accept its terms on the hub, then run `hf auth login`."
-        elif caused_by(hub_errors.RevisionNotFoundError):
-            why = "it has no such revision. Its page on the hub lists them."
-        elif status == 429:
-            why = "the hub is limiting the rate of requests. Wait, or run `hf auth login`."
-        elif status >= 500:
-            why = f"the hub is down (HTTP {status}). Try again later."
-        elif status == 401 and get_token():
-            why = "the hub refused your token. Run `hf auth login`, or unset HF_TOKEN."
-        elif caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-            why = f"there is no such model. {spelling}"
-        elif caused_by(hub_errors.HfHubHTTPError):
-            why = f"the hub does not serve it. {spelling}"
-        elif caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
-            why = "not all of it is in the local cache, and the hub cannot be reached. Connect, "
-            why += "or give the path of a downloaded copy."
-        elif caused_by(SafetensorError):
-            why = "its weights file is cut off or damaged. Download or copy it again."
-        elif "trust_remote_code" in str(error):
-            why = "it would run code from its repository. If you trust that code, call "
-            why += "load_model(..., trust_remote_code=True)."
-        elif caused_by(InputError):
-            raise
-        else:
-            why = str(error).strip().splitlines()[0]
-        raise InputError(f"Cannot load {source!r}: {why}") from error
+        raise InputError(f"Cannot load {source!r}: {error}") from error
 
 
 def outline(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:

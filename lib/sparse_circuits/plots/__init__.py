@@ -15,7 +15,7 @@ from ..results.heads import Effects, Scores
 from ..results.mass import Link, Mass
 from ..results.quality import Quality
 from ..results.traces import Patterns, Trace, Traces
-from . import curves, effects, forest, heads, patterns, traces, training, wiring
+from . import curves, effects, heads, patterns, traces, training, wiring
 from .style import captioned, draw_numbers, panels, styled
 
 # A kind of result is a class, or for a table a column that only it has. The first match counts.
@@ -45,9 +45,6 @@ FIGURES: dict[Any, Any] = {  # how to draw a list of them as a whole figure
     Patterns: patterns.heads_figure,
     "output_space": heads.head_statistics_figure,
     "suppression": heads.relation_figure,
-    "verdict": lambda frames: forest.forest_figure(pd.concat(frames, ignore_index=True)),
-    "multiplier": training.logs_figure,
-    "gap": lambda frames: training.density_figure(pd.concat(frames, ignore_index=True)),
 }
 
 

@@ -1,6 +1,6 @@
 """What may be said of a result: its price in loss, and the published value."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,10 +9,8 @@ from ..analysis.quality import measure
 from ..checks import PathLike
 from ..models.model import Model
 from ..results.curves import Comparison, distinct
-from ..results.graph import Circuit
 from ..results.heads import EffectCurve
 from ..results.intervals import FEWEST_PROMPTS, with_interval
-from ..results.traces import Traces
 from ..storage.files import read_data
 
 PUBLISHED = read_data("published.json")
@@ -80,42 +78,3 @@ def beside_published(figure: str, results: Sequence[Comparison[Any]]) -> pd.Data
             "our dense count": result.counts[0],
         }
     return pd.DataFrame(rows).T
-
-
-def stand_ins(figure: str, names: Sequence[str]) -> list[str]:
-    """A sentence for each model that takes the place of a published one."""
-    known = PUBLISHED.get(figure, {}).get("stand_ins", {})
-    return [f"{name} stands in for {known[name]}." for name in names if name in known]
-
-
-def published_heads(*results: Traces) -> pd.DataFrame:
-    """For each published IOI head, its role and the share of each model's traces that have it."""
-    known, rows = PUBLISHED["ioi_heads"], {}
-    if (results[0].model, results[0].title) == (known["model"], "IOI"):
-        shares = {r.model: r.heads().set_index(["layer", "head"])["share"] for r in results}
-        for role, names in known["classes"].items():
-            for layer, head in (map(int, name[1:].split(".h")) for name in names):
-                found = {model: share.get((layer, head), 0.0) for model, share in shares.items()}
-                rows[f"{layer}.{head}"] = {"role": role} | found
-    return pd.DataFrame.from_dict(rows, orient="index")
-
-
-def published_roles(
-    task: str, circuits: Mapping[str, Circuit], by_name: bool = False
-) -> pd.DataFrame:
-    """How many of the published IOI heads of each role are in each circuit, or which."""
-    known, columns = PUBLISHED["ioi_heads"], {}
-    for name, circuit in circuits.items():
-        if circuit.model.removeprefix("Sparse ") == known["model"] and task == "IOI":
-            ours = {node for node in circuit.nodes if node.startswith("a")}
-            found = {
-                f"{role}, of {len(heads)}": [h[1:].replace("h", "") for h in heads if h in ours]
-                for role, heads in known["classes"].items()
-            }
-            totals = {
-                "published heads, of 26": sum(map(len, found.values())),
-                "all heads": len(ours),
-            }
-            show: Any = " ".join if by_name else len
-            columns[name] = {role: show(heads) for role, heads in found.items()} | totals
-    return pd.DataFrame(columns)

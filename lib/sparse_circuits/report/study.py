@@ -1,6 +1,7 @@
 """`Study`: all that a notebook needs beyond the analyses."""
 
 import contextlib
+import hashlib
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,21 +13,19 @@ import pandas as pd
 from matplotlib.figure import Figure
 from pydantic import Field, InstanceOf, SkipValidation
 
+from ..analysis.chunks import code_version
 from ..analysis.comparing import compare
 from ..checks import checked, validated
 from ..errors import refuse_unless
 from ..models.loading import load_model, load_pair
 from ..models.model import Model
-from ..models.sources import adapter_folder
 from ..results.curves import Comparison, distinct
 from ..results.heads import GainCurve
-from ..results.ratios import ratio_table
 from ..storage.files import PENDING, STAGING, writable_folder
 from ..storage.tables import write_table
-from ..storage.texts import read_texts, sentences
+from ..storage.texts import read_texts
 from ..tasks.loading import load_tasks
 from ..tasks.task import Task
-from ..training.toy import FILES, score_endings, train_toy
 from . import claims, notebook, publishing
 from .parameters import KINDS, check_value, kind_of
 
@@ -51,14 +50,9 @@ class Study:
     """
 
     published = claims.PUBLISHED
-    published_heads = staticmethod(claims.published_heads)
-    published_roles = staticmethod(claims.published_roles)
     tell = staticmethod(notebook.tell)
     verdict = staticmethod(claims.verdict)
-    ratio_table = staticmethod(ratio_table)
     texts = staticmethod(read_texts)
-    sentences = staticmethod(sentences)
-    score_endings = staticmethod(score_endings)
 
     @checked
     def __init__(self, name: str, variables: SkipValidation[Mapping[str, Any]]) -> None:
@@ -135,7 +129,8 @@ class Study:
     def stand_ins(self, names: Sequence[str] = ()) -> str:
         """A sentence for each model, of `names` or of all loaded, that replaces a published one."""
         names = names or [source["name"] for source in self.models]
-        return " ".join(claims.stand_ins(self.name, names))
+        known = self.published.get(self.name, {}).get("stand_ins", {})
+        return " ".join(f"{name} stands in for {known[name]}." for name in names if name in known)
 
     def caption(self, results: Sequence[Comparison[Any]]) -> str:
         """What a figure of `results` shows, with each sparse model's price and any doubts."""
@@ -167,22 +162,8 @@ class Study:
 
     def training_folder(self, dense: Model, **settings: Any) -> Path:
         """A folder in the cache, which other weights, settings or code do not share."""
-        return notebook.run_folder(self["cache"], dense, settings)
-
-    def toy_model(
-        self, texts: Sequence[str], layers: int, heads: int, steps: int, seed: int
-    ) -> Model:
-        """A toy transformer, trained from scratch on `texts` and kept in the cache."""
-        folder = notebook.cache_folder(self["cache"], texts, layers, heads, steps, seed) / "toy"
-        if not all((folder / name).exists() for name in FILES):
-            train_toy(texts, folder, layers, heads, steps, seed)
-        return self.load(str(folder))
-
-    @staticmethod
-    def adapter_table(adapter: Any, name: str = "log") -> pd.DataFrame:
-        """A table that is stored with an adapter, or an empty one if it has none of that name."""
-        path = Path(adapter_folder(adapter) or adapter, f"{name}.csv")
-        return pd.read_csv(path) if path.exists() else pd.DataFrame()
+        key = repr((code_version(), dense.digest, sorted(settings.items())))
+        return Path(self["cache"], f"training-{hashlib.sha256(key.encode()).hexdigest()[:16]}")
 
     def _folder(self) -> Path:
         return writable_folder(os.environ.get(STAGING) or self["out"])

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import random
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..checks import Count, PathLike, Whole, checked
+from ..checks import PathLike
 from ..errors import InputError
 from ..progress import say
 from .files import DATA, json_values, read_text
@@ -72,17 +71,3 @@ def read_texts(source: Iterable[Any] | PathLike | None) -> Iterator[str]:
             )
         if text.strip():
             yield tidy(text)
-
-
-@checked
-def sentences(source: Any, n: Count, seed: Whole = 0) -> list[str]:
-    """A seeded sample of at most `n` passages' first sentences, each cut before its last word.
-
-    The cut leaves the model a word to predict. At most 24 words are kept.
-    """
-    cut = []
-    for passage in read_texts(source):
-        words = re.split(r"(?<=[a-z]{2}[.!?])\s|\n", passage.strip())[0].split()
-        if len(words) > 2:
-            cut.append(" ".join(words[:-1][:24]))
-    return random.Random(seed).sample(cut, len(cut))[:n]
