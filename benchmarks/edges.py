@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.analysis.circuits import learned
-from sparse_circuits.analysis.circuits.attribution import START_PAIRS, STEPS
-from sparse_circuits.analysis.circuits.baselines import source_ablation, wiring_of
-from sparse_circuits.models.packing import packed
+from sparse_circuits.methods import learned
+from sparse_circuits.methods.attribution import START_PAIRS, STEPS
+from sparse_circuits.methods.edges import source_ablation, wiring_of
+from sparse_circuits.model.kernels import packed
 from timing import against_peak, ioi_of_length, save
 
 MODEL = sc.load_model("gpt2")

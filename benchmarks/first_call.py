@@ -13,7 +13,7 @@ import torch
 
 import sparse_circuits as sc
 from peer import Peer
-from sparse_circuits.models import packing
+from sparse_circuits.model import kernels
 from speed import MODEL, PROMPTS, patching_flops
 from timing import against_peak, ioi_of_length, save, swap_subject, timed
 
@@ -27,8 +27,8 @@ def main() -> dict[str, Any]:
     first, effects = against_peak(lambda: patch(task), patching_flops(task))
     rows = {"ioi": first}
     rows["subject_swapped"], _ = against_peak(lambda: patch(swapped), patching_flops(swapped))
-    if packing.packing_pays(MODEL.device, torch.float32):
-        with mock.patch.object(packing, "packing_pays", return_value=False):
+    if kernels.packing_pays(MODEL.device, torch.float32):
+        with mock.patch.object(kernels, "packing_pays", return_value=False):
             rows["default_kernel"], _ = against_peak(lambda: patch(task), patching_flops(task))
     sparse = sc.load_model("sparse-gpt2-early", base=MODEL)
     rows["sparse"] = {"seconds": timed(lambda: sc.patch_heads(sparse, task))[0]}

@@ -10,10 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from sparse_circuits.results.curves import Comparison, Curve
-from sparse_circuits.results.intervals import FEWEST_PROMPTS, interval_of, resampling, weights
-from sparse_circuits.storage.files import write_json
-from sparse_circuits.storage.tensors import read_tensors
+from sparse_circuits.curves import (
+    FEWEST_PROMPTS,
+    Comparison,
+    Curve,
+    interval_of,
+    resampling,
+    weights,
+)
+from sparse_circuits.files import read_tensors, write_json
 from timing import RESULTS
 
 TRIALS, SEED, SIZES = 1000, 0, (FEWEST_PROMPTS, 32)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.training.loop import Options
-from sparse_circuits.training.memory import training_bytes
-from sparse_circuits.training.recipe import make_recipe
-from sparse_circuits.training.sparsify import train_stage
+from sparse_circuits.train.loop import Options
+from sparse_circuits.train.memory import training_bytes
+from sparse_circuits.train.recipe import make_recipe
+from sparse_circuits.train.sparsify import train_stage
 from timing import save
 
 MODEL = "pythia-410m"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformer_lens import patching
 
-from sparse_circuits.tasks.pair import Pair, stack_pairs
+from sparse_circuits.tasks.task import Pair, stack_pairs
 
 
 class Peer:

@@ -14,15 +14,14 @@ import numpy as np
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.analysis.weights.reader import HeadReader
-from sparse_circuits.models.adapters import Adapter
-from sparse_circuits.models.hardware import has_fast_bf16
+from sparse_circuits.methods.weights import HeadReader
+from sparse_circuits.model.adapter import Adapter
+from sparse_circuits.runtime import has_fast_bf16
 from sparse_circuits.tasks.task import Task
-from sparse_circuits.training.batches import Batches
-from sparse_circuits.training.loop import make_optimiser
-from sparse_circuits.training.objective import Objective
-from sparse_circuits.training.precision import working_copy
-from sparse_circuits.training.recipe import make_recipe
+from sparse_circuits.train.data import Batches, working_copy
+from sparse_circuits.train.loop import make_optimiser
+from sparse_circuits.train.objective import Objective
+from sparse_circuits.train.recipe import make_recipe
 from timing import against_peak, save, swap_subject, timed
 
 PROMPTS = 20

@@ -7,9 +7,9 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis import chunks
-from sparse_circuits.analysis.controls import with_threshold
-from sparse_circuits.analysis.patching import effects
+from sparse_circuits import cache as chunks
+from sparse_circuits.methods import heads as effects
+from sparse_circuits.methods.quality import with_threshold
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.circuits import baselines
-from sparse_circuits.analysis.grids import geometric
-from sparse_circuits.models.attention import Layout
-from sparse_circuits.models.sites import Sites
-from sparse_circuits.results.wiring import Wiring
+from sparse_circuits.methods import edges
+from sparse_circuits.methods.circuit import Wiring
+from sparse_circuits.methods.parts import geometric
+from sparse_circuits.model.block import Layout
+from sparse_circuits.model.sites import Sites
 
 CASES = [(family, gate) for family in tiny.FAMILIES for gate in (None, "budget")]
 
@@ -113,7 +113,7 @@ def test_evaluation_matches_the_plain_graph(family, gate):
 def test_scores_do_not_depend_on_the_batches(monkeypatch):
     model = tiny.load("qwen2", "budget")
     whole = sc.attribute_edges(model, tiny.task(model))
-    monkeypatch.setattr(baselines, "batch_size", lambda *_: 1)
+    monkeypatch.setattr(edges, "batch_size", lambda *_: 1)
     np.testing.assert_allclose(
         sc.attribute_edges(model, tiny.task(model)).scores, whole.scores, atol=1e-5
     )

@@ -10,7 +10,7 @@ import pytest
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
-from sparse_circuits.models.sizes import Size
+from sparse_circuits.train.memory import Size
 
 
 def test_help_imports_nothing_heavy():
@@ -76,7 +76,7 @@ def test_a_dry_run_needs_only_configurations(folders, tmp_path, capsys, monkeypa
     assert "52.3 GiB" in capsys.readouterr().out  # two models of 6.89e9 float32 weights, and 1 GiB
     assert not (tmp_path / "out").exists()
 
-    monkeypatch.setattr("sparse_circuits.models.hardware.free_bytes", lambda device: 40 * 2**30)
+    monkeypatch.setattr("sparse_circuits.runtime.free_bytes", lambda device: 40 * 2**30)
     assert main([*command, "-p", "second_sparse", "allenai/OLMo-7B-hf"]) == 2
     assert "needs 52.3 GiB" in capsys.readouterr().err
 

@@ -7,8 +7,7 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.results.curves import Comparison, Curve
-from sparse_circuits.results.intervals import FEWEST_PROMPTS, interval_of, weights, widening
+from sparse_circuits.curves import FEWEST_PROMPTS, Comparison, Curve, interval_of, weights, widening
 
 
 def curve_of(rows, unit="heads", x=None):

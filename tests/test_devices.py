@@ -15,21 +15,19 @@ from torch.utils._pytree import tree_leaves
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.ablation import Ablation
-from sparse_circuits.analysis.circuits import attribution
-from sparse_circuits.analysis.circuits.baselines import Baselines
-from sparse_circuits.analysis.circuits.masked import MaskedRun
-from sparse_circuits.analysis.patching import replay
+from sparse_circuits import doctor
 from sparse_circuits.cli import main
-from sparse_circuits.models.adapters import Adapter
-from sparse_circuits.models.families import describe
-from sparse_circuits.models.gates import soft_gradients
-from sparse_circuits.models.hardware import pick_device
-from sparse_circuits.models.sampling import sample
-from sparse_circuits.models.sites import Tape
-from sparse_circuits.report import doctor
-from sparse_circuits.storage.texts import read_texts
-from sparse_circuits.training import precision
+from sparse_circuits.methods import attribution, replay
+from sparse_circuits.methods.edges import Baselines, MaskedRun
+from sparse_circuits.model.adapter import Adapter
+from sparse_circuits.model.families import describe
+from sparse_circuits.model.gates import soft_gradients
+from sparse_circuits.model.network import sample
+from sparse_circuits.model.sites import Tape
+from sparse_circuits.run import Ablation
+from sparse_circuits.runtime import pick_device
+from sparse_circuits.tables import read_texts
+from sparse_circuits.train import data
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -103,7 +101,7 @@ def test_analyses_take_bfloat16_weights():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_training_works_in_mixed_precision(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr("sparse_circuits.training.precision.has_fast_bf16", lambda device: True)
+    monkeypatch.setattr("sparse_circuits.train.data.has_fast_bf16", lambda device: True)
     dense = tiny.load("llama", dtype=dtype)
     sparse = sc.sparsify(dense, tmp_path, steps=3, batch=2, recompute=True)
     assert sparse.card["quality"]["loss"] == pytest.approx(
@@ -146,7 +144,7 @@ def test_training_on_cuda_follows_the_cpu(tmp_path, dtype):
 
 
 def test_bfloat16_weights_train_without_fast_bfloat16(tmp_path, monkeypatch):
-    monkeypatch.setattr(precision, "has_fast_bf16", lambda device: False)
+    monkeypatch.setattr(data, "has_fast_bf16", lambda device: False)
     for rank in (2, None):
         sparse = sc.sparsify(
             tiny.load(dtype="bfloat16"), tmp_path / str(rank), steps=2, batch=2, rank=rank
@@ -155,10 +153,10 @@ def test_bfloat16_weights_train_without_fast_bfloat16(tmp_path, monkeypatch):
 
 
 def test_pythias_ungated_student_equals_its_exact_teacher(monkeypatch):
-    monkeypatch.setattr(precision, "has_fast_bf16", lambda device: True)
+    monkeypatch.setattr(data, "has_fast_bf16", lambda device: True)
     model = sc.load_model("pythia-70m", device="cpu")
     ids = torch.tensor([model.encode(list(read_texts(None))[1])[:64]])
-    network = precision.working_copy(model)
+    network = data.working_copy(model)
     student = Adapter(network, "budget", 1e4, 2).attached(network)
     ours, theirs = (
         x.log_softmax(-1) for x in (student.unembed(student.hidden(ids)), model.logits(ids))
@@ -178,7 +176,7 @@ def test_the_bfloat16_load_check_notices_missing_layers(monkeypatch, family, lay
     def cut_short(hf):
         return replace(describe(hf), blocks=describe(hf).blocks[:layers])
 
-    monkeypatch.setattr("sparse_circuits.models.loading.describe", cut_short)
+    monkeypatch.setattr("sparse_circuits.model.load.describe", cut_short)
     assert not sc.load_model(
         tiny.hf_model(family), tokenizer=tiny.tokenizer(), dtype="bfloat16"
     ).is_fast
@@ -243,7 +241,7 @@ def test_the_doctor_passes_on_a_bare_image():
     program = (
         "import sys; from sparse_circuits.cli import main;"
         "sys.modules |= dict.fromkeys(['papermill', 'transformer_lens']);"
-        "from sparse_circuits.report import doctor; doctor.FAMILIES = {'gpt2': {}};"
+        "from sparse_circuits import doctor; doctor.FAMILIES = {'gpt2': {}};"
         "sys.exit(main(['doctor', '--device', 'cpu']))"
     )
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}

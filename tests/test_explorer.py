@@ -15,10 +15,9 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.report.explorer import EXAMPLE, TYPED, Explorer
-from sparse_circuits.report.parameters import plan
-from sparse_circuits.report.trace_panel import TracePanel
-from sparse_circuits.storage.files import NOTEBOOKS
+from sparse_circuits.files import NOTEBOOKS
+from sparse_circuits.notebook.explorer import EXAMPLE, TYPED, Explorer, TracePanel
+from sparse_circuits.notebook.plan import plan
 
 
 @pytest.fixture

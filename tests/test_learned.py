@@ -8,11 +8,10 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.circuits import learned
-from sparse_circuits.analysis.circuits.baselines import Baselines, source_ablation
-from sparse_circuits.analysis.circuits.masked import MaskedRun
-from sparse_circuits.models import packing
-from sparse_circuits.models.gates import soft_gradients
+from sparse_circuits.methods import learned
+from sparse_circuits.methods.edges import Baselines, MaskedRun, source_ablation
+from sparse_circuits.model import kernels
+from sparse_circuits.model.gates import soft_gradients
 
 PLANTED = {"input->a0.h1<v>", "a0.h1->logits", "input->a2.h3<v>", "a2.h3->logits"}
 
@@ -82,8 +81,8 @@ def test_packed_weights_give_the_plain_gradients(monkeypatch, family):
     model, found = tiny.load(family, "budget", "float32"), []
     task, kept = tiny.task(model), 0.5 * wiring_of(model).exists
     for pays in (False, True):
-        monkeypatch.setattr(packing, "packing_pays", lambda *_, pays=pays: pays)
-        base = baselines(model, task, network=packing.packed(model.network))
+        monkeypatch.setattr(kernels, "packing_pays", lambda *_, pays=pays: pays)
+        base = baselines(model, task, network=kernels.packed(model.network))
         found.append([learned.mask_gradient(base, kept)[0], sc.attribute_edges(model, task).scores])
     np.testing.assert_allclose(*found, atol=1e-4)
 

@@ -10,12 +10,12 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
-from sparse_circuits.models.adapters import Adapter
-from sparse_circuits.models.sites import Tape
-from sparse_circuits.training.batches import Batches
-from sparse_circuits.training.objective import Objective
-from sparse_circuits.training.recipe import make_recipe
-from sparse_circuits.training.stages import read_stages
+from sparse_circuits.model.adapter import Adapter
+from sparse_circuits.model.sites import Tape
+from sparse_circuits.train.data import Batches
+from sparse_circuits.train.objective import Objective
+from sparse_circuits.train.recipe import make_recipe
+from sparse_circuits.train.sparsify import read_stages
 
 MIXED = {"batch": 4, "rank": 2, "context": 48, "short_context": 16, "long_share": 0.5}
 TEXTS = [row[0] for row in tiny.ROWS]

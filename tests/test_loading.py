@@ -13,7 +13,8 @@ from huggingface_hub import errors as hub
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.models import hardware, sources
+from sparse_circuits import runtime
+from sparse_circuits.model import sources
 
 
 @pytest.fixture
@@ -102,7 +103,7 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
 
 def test_a_model_that_cannot_fit_is_refused_from_its_configuration(tmp_path, monkeypatch):
     transformers.OlmoConfig().save_pretrained(tmp_path)  # 7B, with no weights to read
-    monkeypatch.setattr(hardware, "free_bytes", lambda device: 16 * 2**30)
+    monkeypatch.setattr(runtime, "free_bytes", lambda device: 16 * 2**30)
     with pytest.raises(sc.InputError, match=r"needs 25.7 GiB, and 16.0 GiB is free"):
         sc.load_model(tmp_path)
 
@@ -126,7 +127,7 @@ def test_a_cpu_build_beside_a_gpu_is_flagged(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(shutil, "which", lambda name: name)
     with pytest.warns(UserWarning, match="cannot use it.*CUDA build"):
-        assert hardware.pick_device(None).type == "cpu"
+        assert runtime.pick_device(None).type == "cpu"
 
 
 @pytest.mark.parametrize(

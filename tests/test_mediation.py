@@ -9,8 +9,8 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.controls import with_threshold
-from sparse_circuits.analysis.mediation import trace_links
+from sparse_circuits.methods.links import trace_links
+from sparse_circuits.methods.quality import with_threshold
 
 PROMPT = "The key near the old gate is"
 
@@ -129,7 +129,7 @@ def test_unusable_prompts_are_refused(prompts):
 
 def test_a_prompt_too_long_for_the_memory_is_refused_at_once(monkeypatch):
     model = tiny.load()
-    monkeypatch.setattr("sparse_circuits.models.hardware.free_bytes", lambda device: 2**20)
+    monkeypatch.setattr("sparse_circuits.runtime.free_bytes", lambda device: 2**20)
     with pytest.raises(sc.InputError, match="Use shorter prompts"):
         sc.mediation(model, [PROMPT * 15])
 

@@ -8,7 +8,7 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.skills import GROUPS, SKILLS
+from sparse_circuits.methods.quality import GROUPS, SKILLS
 
 BARE = [{"clean": clean, "corrupt": corrupt} for clean, corrupt, *_ in tiny.ROWS]
 TWINNED = [  # each row, and one of the same length

@@ -7,11 +7,11 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.controls import noise_control, random_control, threshold_control
-from sparse_circuits.models import hardware
-from sparse_circuits.models.attention import Layout
-from sparse_circuits.models.sampling import sample
-from sparse_circuits.storage.texts import read_texts
+from sparse_circuits import runtime
+from sparse_circuits.methods.quality import noise_control, random_control, threshold_control
+from sparse_circuits.model.block import Layout
+from sparse_circuits.model.network import sample
+from sparse_circuits.tables import read_texts
 
 IDS = torch.randint(1, 900, (2, 11), generator=torch.Generator().manual_seed(0))
 VARIANTS = [(family, {}) for family in tiny.EVERY_FAMILY] + [
@@ -149,7 +149,7 @@ def test_batches_are_halved_when_memory_runs_out():
             raise torch.OutOfMemoryError("CUDA out of memory")
         return list(range(part.start, part.stop))
 
-    assert list(hardware.in_batches(work, 5, 64)) == [[0, 1], [2, 3], [4]]
+    assert list(runtime.in_batches(work, 5, 64)) == [[0, 1], [2, 3], [4]]
 
 
 @pytest.mark.parametrize("ids", [[[0.5]], [[10**6]], [[-1]], [], "text", [[1] * 129]])

@@ -11,8 +11,8 @@ import sparse_circuits as sc
 import tiny
 import verify
 from sparse_circuits.cli import main
-from sparse_circuits.report import parameters
-from sparse_circuits.storage.files import NOTEBOOKS
+from sparse_circuits.files import NOTEBOOKS
+from sparse_circuits.notebook import plan as parameters
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 LONG = ("circuits", "mechanism", "rankings", "robustness", "sparsify")  # papermill runs each too
@@ -184,9 +184,9 @@ def test_the_paper_preset_without_a_sparse_model_says_how_to_train_one(folders, 
 def test_a_failure_leaves_earlier_figures_untouched(tmp_path, capsys, ending, status, message):
     sources = [
         'out: str = ""',
-        "import os, pathlib\nfrom sparse_circuits import progress",
-        "from sparse_circuits.storage import files",
-        "progress.say('Halfway.')",
+        "import os, pathlib\nfrom sparse_circuits import runtime",
+        "from sparse_circuits import files",
+        "runtime.say('Halfway.')",
         "pathlib.Path(os.environ[files.STAGING], 'broken.png').write_text('new')",
         ending,
     ]

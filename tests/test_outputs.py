@@ -13,7 +13,7 @@ import pytest
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
-from sparse_circuits.report.parameters import declared
+from sparse_circuits.notebook.plan import declared
 
 FIGURE = {f"explained_effect.{suffix}" for suffix in ("png", "pdf", "csv", "json")}
 PAIR = ["--clean", " Mary went to", "--corrupt", " John went to", "--answer", "Mary"]

@@ -6,11 +6,10 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.controls import with_threshold
-from sparse_circuits.analysis.patching import replay
-from sparse_circuits.analysis.patching.effects import Patcher
-from sparse_circuits.analysis.patching.explained import order_heads
-from sparse_circuits.models import packing
+from sparse_circuits.methods import replay
+from sparse_circuits.methods.heads import Patcher, order_heads
+from sparse_circuits.methods.quality import with_threshold
+from sparse_circuits.model import kernels
 
 EXACT = {"atol": 2e-5, "rtol": 0}  # transformers takes some softmaxes and norms in float32
 
@@ -199,9 +198,9 @@ def test_packed_weights_give_the_same_effects(monkeypatch, family, gate):
     model = tiny.load(family, gate, dtype="float32")
     effects = []
     for pays in (False, True):
-        monkeypatch.setattr(packing, "packing_pays", lambda *_, pays=pays: pays)
-        assert (packing.packed(model.network) is not model.network) == pays
+        monkeypatch.setattr(kernels, "packing_pays", lambda *_, pays=pays: pays)
+        assert (kernels.packed(model.network) is not model.network) == pays
         effects.append(sc.patch_heads(model, tiny.task(model)).values)
     np.testing.assert_allclose(*effects, atol=1e-4)
-    monkeypatch.setattr(packing, "free_bytes", lambda device: 0)
-    assert packing.packed(model.network) is model.network
+    monkeypatch.setattr(kernels, "free_bytes", lambda device: 0)
+    assert kernels.packed(model.network) is model.network

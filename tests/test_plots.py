@@ -10,11 +10,11 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.controls import with_threshold
-from sparse_circuits.report.notebook import as_html
-from sparse_circuits.results.curves import Curve
-from sparse_circuits.storage.files import staged
-from sparse_circuits.storage.tables import write_table
+from sparse_circuits.curves import Curve
+from sparse_circuits.files import staged
+from sparse_circuits.methods.quality import with_threshold
+from sparse_circuits.notebook.study import as_html
+from sparse_circuits.tables import write_table
 
 AWKWARD = r"$\nosuch{$ <b>"
 

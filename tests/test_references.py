@@ -11,12 +11,12 @@ import transformers
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.weights.statistics import reference_shares
-from sparse_circuits.models.adapters import read_card
-from sparse_circuits.models.sources import ADAPTERS
-from sparse_circuits.storage.files import checksum
-from sparse_circuits.training.recipe import make_recipe
-from sparse_circuits.training.stages import read_stages
+from sparse_circuits.files import checksum
+from sparse_circuits.methods.weights import reference_shares
+from sparse_circuits.model.adapter import read_card
+from sparse_circuits.model.sources import ADAPTERS
+from sparse_circuits.train.recipe import make_recipe
+from sparse_circuits.train.sparsify import read_stages
 
 SHIPPED = sorted(path.name for path in ADAPTERS.iterdir())
 TEXT = "When Mary and John went to the store, John gave a drink to"

@@ -11,9 +11,9 @@ import pytest
 import sparse_circuits as sc
 import tiny
 import verify
-from sparse_circuits.models import sources
-from sparse_circuits.models.adapters import read_card
-from sparse_circuits.training.stages import read_stages
+from sparse_circuits.model import sources
+from sparse_circuits.model.adapter import read_card
+from sparse_circuits.train.sparsify import read_stages
 
 V1 = tiny.ROOT / "tests" / "released" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())

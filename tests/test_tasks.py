@@ -10,10 +10,10 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.storage import files, tables
-from sparse_circuits.storage.files import DATA, read_json
-from sparse_circuits.storage.texts import read_texts
-from sparse_circuits.tasks.loading import BUILT_IN
+from sparse_circuits import files, tables
+from sparse_circuits.files import DATA, read_json
+from sparse_circuits.tables import read_texts
+from sparse_circuits.tasks.read import BUILT_IN
 
 FRAME = pd.DataFrame(tiny.RECORDS)
 CSV = FRAME.to_csv(index=False)

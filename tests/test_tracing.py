@@ -10,9 +10,9 @@ import transformers as tf
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analysis.tracing.messages import Messages
 from sparse_circuits.cli import main
-from sparse_circuits.models.model import sharing_weights
+from sparse_circuits.methods.messages import Messages
+from sparse_circuits.model.model import sharing_weights
 
 PLACE = ["layer", "head", "query", "key"]
 ANTONYM = 'The opposite of "large" is "', 'The opposite of "hot" is "', "small", "cold"

@@ -12,15 +12,14 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
-from sparse_circuits.models.adapters import Adapter
-from sparse_circuits.models.sampling import FREE, sample
-from sparse_circuits.models.sites import Tape
-from sparse_circuits.storage.tensors import read_tensors
-from sparse_circuits.training import objective, precision
-from sparse_circuits.training.batches import Batches
-from sparse_circuits.training.recipe import make_recipe
-from sparse_circuits.training.stages import read_stages
-from sparse_circuits.training.text import opening_rows
+from sparse_circuits.files import read_tensors
+from sparse_circuits.model.adapter import Adapter
+from sparse_circuits.model.network import FREE, sample
+from sparse_circuits.model.sites import Tape
+from sparse_circuits.train import data, objective
+from sparse_circuits.train.data import Batches, opening_rows
+from sparse_circuits.train.recipe import make_recipe
+from sparse_circuits.train.sparsify import read_stages
 
 SMALL = {"batch": 4, "context": 32, "rank": 4, "pool": 3}
 MIXED = SMALL | {"context": 48, "short_context": 24, "long_share": 0.5}
@@ -65,7 +64,7 @@ def test_merging_keeps_what_was_trained(family, rank):
 
 def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
     for name, size in (("COMMON", 100), ("TAIL", 600)):
-        monkeypatch.setattr(f"sparse_circuits.training.batches.{name}", size)
+        monkeypatch.setattr(f"sparse_circuits.train.data.{name}", size)
     model, recipe = dense(), make_recipe(SMALL)
     batch, adapter = (
         Batches(model, recipe, None, tmp_path, 0)[0],
@@ -89,9 +88,9 @@ def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_bfloat16_working_copy_predicts_what_the_model_does(gpt2, monkeypatch):
-    monkeypatch.setattr(precision, "has_fast_bf16", lambda device: True)
+    monkeypatch.setattr(data, "has_fast_bf16", lambda device: True)
     ids = torch.tensor([gpt2.encode("When Mary and John went to the store, John gave a drink to")])
-    network = precision.working_copy(gpt2)
+    network = data.working_copy(gpt2)
     ours = network.unembed(network.hidden(ids)).log_softmax(-1)
     theirs = gpt2.logits(ids).log_softmax(-1)
     assert 0 < (theirs.exp() * (theirs - ours)).sum(-1).mean() < 2e-3
@@ -144,7 +143,7 @@ def test_a_killed_run_resumes_to_the_same_weights(folders, tmp_path):
 STOPS_AT_STEP_7 = """
 import sys
 from sparse_circuits.cli import main
-from sparse_circuits.training import loop
+from sparse_circuits.train import loop
 
 def factor(recipe, step, real=loop.rate_factor):
     if step == 7:

@@ -14,7 +14,7 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
-from sparse_circuits.storage.files import SCRATCH
+from sparse_circuits.files import SCRATCH
 
 IDS = torch.arange(5, 20)[None]
 SMALL = {"steps": 2, "batch": 2, "context": 32, "rank": 2}
@@ -101,7 +101,7 @@ def test_a_run_resumes_neither_in_another_dtype_nor_from_a_damaged_checkpoint(
 ):
     settings = SMALL | {"checkpoint_every": 1}
     with monkeypatch.context() as patch:
-        patch.setattr("sparse_circuits.training.loop.rate_factor", lambda _, step: 1 / (1 - step))
+        patch.setattr("sparse_circuits.train.loop.rate_factor", lambda _, step: 1 / (1 - step))
         with pytest.raises(ZeroDivisionError):
             sc.sparsify(tiny.load(dtype="float32"), tmp_path, **settings)
     with pytest.raises(sc.InputError, match="dtype was 'float32' and is now 'bfloat16'"):

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.storage import files, tables
-from sparse_circuits.storage.texts import read_texts
+from sparse_circuits import files, tables
+from sparse_circuits.tables import read_texts
 
 ROW = tiny.RECORDS[0]
 PROMPTS = {name: ROW[name] for name in ("clean", "corrupt")}

@@ -16,9 +16,9 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import sparse_circuits as sc
-from sparse_circuits.models.adapters import Adapter
-from sparse_circuits.storage.files import DATA
-from sparse_circuits.training import loop
+from sparse_circuits.files import DATA
+from sparse_circuits.model.adapter import Adapter
+from sparse_circuits.train import loop
 
 ROOT = Path(__file__).parents[1]
 FAMILIES = ["gpt2", "gpt_neox", "llama", "qwen2", "olmo", "mistral", "qwen3"]

@@ -3,9 +3,9 @@
 import argparse
 
 import sparse_circuits as sc
-from sparse_circuits.models.sources import adapter_folder, base_of
-from sparse_circuits.storage.files import write_json
-from sparse_circuits.training.sparsify import by_position
+from sparse_circuits.files import write_json
+from sparse_circuits.model.sources import adapter_folder, base_of
+from sparse_circuits.train.sparsify import by_position
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("adapters", nargs="+", help="names or folders")

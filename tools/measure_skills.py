@@ -3,8 +3,8 @@
 import argparse
 
 import sparse_circuits as sc
-from sparse_circuits.analysis.skills import GROUPS, SKILLS
-from sparse_circuits.storage.tables import write_table
+from sparse_circuits.methods.quality import GROUPS, SKILLS
+from sparse_circuits.tables import write_table
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("dense", help="the base model")

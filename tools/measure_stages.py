@@ -5,7 +5,7 @@ import argparse
 import pandas as pd
 
 import sparse_circuits as sc
-from sparse_circuits.storage.tables import write_table
+from sparse_circuits.tables import write_table
 
 PROMPTS = 64
 

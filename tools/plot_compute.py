@@ -6,10 +6,10 @@ import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
+from sparse_circuits.files import DATA, read_json, staged
 from sparse_circuits.plots import style
-from sparse_circuits.storage.files import DATA, read_json, staged
-from sparse_circuits.training.recipe import make_recipe
-from sparse_circuits.training.stages import read_stages
+from sparse_circuits.train.recipe import make_recipe
+from sparse_circuits.train.sparsify import read_stages
 from tables import ROOT
 
 RUNS = {"sparse-gpt2": "o", "sparse-gpt2-unrehearsed": "s"}  # each with its marker

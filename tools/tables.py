@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from sparse_circuits.results.intervals import with_interval
-from sparse_circuits.storage.files import read_json, write_text
+from sparse_circuits.curves import with_interval
+from sparse_circuits.files import read_json, write_text
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = read_json(ROOT / "data" / "published.json")

@@ -16,14 +16,13 @@ import pandas as pd
 
 import sparse_circuits as sc
 import tables
-from sparse_circuits.models.loading import load_pair
-from sparse_circuits.models.sources import ADAPTERS, adapter_folder, base_of
-from sparse_circuits.report.claims import price
-from sparse_circuits.report.publishing import DEFINITIONS, read_record
-from sparse_circuits.results.curves import Comparison, Curve
-from sparse_circuits.results.intervals import interval_of, weights
-from sparse_circuits.storage.files import checksum, read_json
-from sparse_circuits.tasks.loading import load_tasks
+from sparse_circuits.curves import Comparison, Curve, interval_of, weights
+from sparse_circuits.files import checksum, read_json
+from sparse_circuits.model.load import load_pair
+from sparse_circuits.model.sources import ADAPTERS, adapter_folder, base_of
+from sparse_circuits.notebook.publish import DEFINITIONS, read_record
+from sparse_circuits.notebook.study import price
+from sparse_circuits.tasks.read import load_tasks
 
 DERIVED = {"rtol": 1e-3, "atol": 1e-4}  # the files keep six digits
 FRESH = {"rtol": 0.02, "atol": 2e-3}  # other hardware rounds otherwise, and can tip a hard gate

@@ -16,32 +16,31 @@ RUNS = "runs"  # holds a new folder for each command that is given no --out
 
 
 def _figures(args: argparse.Namespace) -> None:
-    from .report.parameters import plan
+    from .notebook.plan import plan
 
     planned = plan(args.names, args.preset, args.out, args.parameter)
 
-    from .report import needs, runner
-    from .storage.files import writable_folder
+    from .files import writable_folder
+    from .notebook.execute import check_feasible, describe_plan, execute
 
     if args.dry_run:
-        print(needs.describe_plan(planned))
+        print(describe_plan(planned))
         return
     for parameters in planned.values():
         writable_folder(parameters["out"])
-    needs.check_feasible(planned)
+    check_feasible(planned)
     for name, parameters in planned.items():
-        runner.execute(name, parameters)
+        execute(name, parameters)
 
 
 def _sparsify(args: argparse.Namespace) -> None:
-    from .models.loading import load_model
-    from .progress import say
-    from .storage.files import writable_folder
-    from .training.folder import read_run, resumed_settings
-    from .training.loop import Options
-    from .training.recipe import make_recipe
-    from .training.sparsify import train_stage
-    from .training.stages import read_stages, train_stages
+    from .files import writable_folder
+    from .model.load import load_model
+    from .runtime import say
+    from .train.folder import read_run, resumed_settings
+    from .train.loop import Options
+    from .train.recipe import make_recipe
+    from .train.sparsify import read_stages, train_stage, train_stages
 
     flags = ("density", "loss_gap", "steps", "gate", "context", "rehearse", "seed")
     settings: dict[str, Any] = {k: v for k in flags if (v := getattr(args, k)) is not None}
@@ -57,7 +56,7 @@ def _sparsify(args: argparse.Namespace) -> None:
     stages = read_stages(args.recipe) if args.recipe else None
     options = {k: v for k in vars(Options()) if (v := getattr(args, k)) is not None}
     if args.dry_run:
-        from .report.needs import describe_training
+        from .notebook.execute import describe_training
 
         record = stages or {"stages": [settings], "options": {}}
         record["options"] |= options
@@ -79,7 +78,7 @@ def _loading(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _task(args: argparse.Namespace, model: Any) -> Any:
-    from .tasks.loading import load_task
+    from .tasks.read import load_task
 
     options = {"metric": args.metric, "columns": dict(args.column), "bos": not args.no_bos}
     options |= {"answer_tokens": args.answer_tokens, "skip_invalid": args.skip_invalid}
@@ -88,8 +87,8 @@ def _task(args: argparse.Namespace, model: Any) -> Any:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from .analysis.scoring import score_task
-    from .models.loading import load_model
+    from .methods.parts import score_task
+    from .model.load import load_model
 
     model = load_model(args.model, **_loading(args))
     scores = score_task(model, _task(args, model))
@@ -102,8 +101,8 @@ def _check(args: argparse.Namespace) -> None:
 
 def _prepare_output(args: argparse.Namespace, name: str) -> Path:
     """The folder of `--out`, or the one in which a new folder will be made."""
-    from .report.publishing import check_free
-    from .storage.files import writable_folder
+    from .files import writable_folder
+    from .notebook.publish import check_free
 
     folder = writable_folder(args.out or RUNS)
     if args.out:
@@ -113,7 +112,7 @@ def _prepare_output(args: argparse.Namespace, name: str) -> Path:
 
 def _output(args: argparse.Namespace, command: str) -> tuple[Path, dict[str, Any]]:
     """Where the finished figure goes, and the parameters to record with it."""
-    from .storage.files import new_folder
+    from .files import new_folder
 
     folder = Path(args.out).expanduser() if args.out else new_folder(RUNS, command)
     return folder, {key: value for key, value in vars(args).items() if key != "run"}
@@ -123,11 +122,12 @@ def _compare(args: argparse.Namespace) -> None:
     import pandas as pd
 
     from . import ranks
-    from .analysis.comparing import compare
     from .checks import Share, validated
-    from .models.loading import load_pair
+    from .methods.compare import compare
+    from .model.load import load_pair
+    from .notebook.publish import provenance, publish
+    from .notebook.study import explained_caption, price
     from .plots import plot
-    from .report import claims, publishing
 
     validated(Share, args.threshold, "--threshold")
     folder = _prepare_output(args, "explained_effect")
@@ -136,18 +136,16 @@ def _compare(args: argparse.Namespace) -> None:
     names = ("threshold", "ranking", "ablation", "grid", "seed", "force")
     options = {name: getattr(args, name) for name in names}
     result = compare(*models, _task(args, models[0]), cache=cache, **options)
-    price = {"text": "The loss was not measured."} if args.no_loss else claims.price(*models, cache)
+    cost = {"text": "The loss was not measured."} if args.no_loss else price(*models, cache)
     if not ranks.is_first():
         return
-    figure = plot([result], caption=claims.explained_caption([result], [price["text"]]))
-    headline = {"panels": {result.title: result.summary() | {"price": price}}}
+    figure = plot([result], caption=explained_caption([result], [cost["text"]]))
+    headline = {"panels": {result.title: result.summary() | {"price": cost}}}
     out, parameters = _output(args, "compare")
-    sources = [publishing.provenance(model) for model in models]
-    publishing.publish(
-        "explained_effect", out, figure, result.to_frame(), headline, parameters, sources
-    )
+    sources = [provenance(model) for model in models]
+    publish("explained_effect", out, figure, result.to_frame(), headline, parameters, sources)
     table = pd.DataFrame([curve.summary(args.threshold) for curve in result.curves])
-    print(table.round(3).to_string(index=False), result, price["text"], sep="\n")
+    print(table.round(3).to_string(index=False), result, cost["text"], sep="\n")
     for curve in result.curves:
         heads = curve.heads(args.threshold).itertuples()
         named = ", ".join(f"{h.layer}.{h.head} ({h.share:.0%})" for h in heads)
@@ -156,9 +154,9 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _trace(args: argparse.Namespace) -> None:
-    from .analysis.tracing.trace import trace
-    from .models.loading import load_model
-    from .report import publishing
+    from .methods.traces import trace
+    from .model.load import load_model
+    from .notebook.publish import provenance, publish_traces
 
     _prepare_output(args, "trace")
     pair = args.clean, args.corrupt, args.answer, args.wrong_answer
@@ -167,18 +165,16 @@ def _trace(args: argparse.Namespace) -> None:
     for name in args.models:
         model = load_model(name, **_loading(args))
         traces.append(trace(model, *pair, **options))
-        sources.append(publishing.provenance(model))
+        sources.append(provenance(model))
         print(traces[-1], traces[-1].edges.head(12).round(3).to_string(index=False), sep="\n")
     out, parameters = _output(args, "trace")
-    publishing.publish_traces("trace", out, traces, parameters, sources)
+    publish_traces("trace", out, traces, parameters, sources)
     print(f"Wrote {out / 'trace'}.*")
 
 
 def _doctor(args: argparse.Namespace) -> None:
-    from . import ranks
-    from .models.hardware import device_name, pick_device
-    from .progress import say
-    from .report import doctor
+    from . import doctor, ranks
+    from .runtime import device_name, pick_device, say
 
     say(f"Checking {device_name(pick_device(args.device))} against the CPU in float32.")
     table, is_healthy = doctor.examine(args.device)
@@ -309,7 +305,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
 
-    from .progress import show_warnings_plainly
+    from .runtime import show_warnings_plainly
 
     show_warnings_plainly()
     try:

@@ -8,43 +8,57 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..checks import checked
+from ..curves import Comparison, Curve
 from ..errors import InputError, check_choice
-from ..results.curves import Comparison, Curve
-from ..results.graph import Circuit, Evaluation, Graph, MibScores
-from ..results.heads import Effects, Scores
-from ..results.mass import Link, Mass
-from ..results.quality import Quality
-from ..results.traces import Patterns, Trace, Traces
-from . import curves, effects, heads, patterns, traces, training, wiring
+from ..methods.circuit import Circuit, Evaluation, Graph, MibScores
+from ..methods.links import Link, Mass
+from ..methods.parts import Effects, Scores
+from ..methods.quality import Quality
+from ..methods.traces import Patterns, Trace, Traces
+from .curves import draw_comparison, draw_curve, draw_mass, explained_effect_figure, masses_figure
+from .graphs import draw_circuit, draw_graph, draw_link, draw_trace, sizes_figure, trace_figure
+from .maps import (
+    draw_effects,
+    draw_relation,
+    draw_saliency,
+    draw_scores,
+    draw_shares,
+    draw_skills,
+    draw_statistics,
+    effects_figure,
+    head_statistics_figure,
+    heads_figure,
+    relation_figure,
+)
 from .style import captioned, draw_numbers, panels, styled
 
 # A kind of result is a class, or for a table a column that only it has. The first match counts.
 PANELS: dict[Any, tuple[Any, tuple[float, float]]] = {  # how to draw one, and in what size
-    Comparison: (curves.draw_comparison, (5.2, 3.8)),
-    Curve: (curves.draw_curve, (5.2, 3.8)),
-    Mass: (curves.draw_mass, (5.2, 3.8)),
-    Effects: (effects.draw_effects, (5.4, 4.4)),
-    Scores: (heads.draw_scores, (5.2, 3.2)),
-    Trace: (traces.draw_trace, (6, 5)),
-    Link: (wiring.draw_link, (9, 4.2)),
-    Circuit: (wiring.draw_circuit, (10, 7)),
-    Graph: (wiring.draw_scores, (6, 5)),
+    Comparison: (draw_comparison, (5.2, 3.8)),
+    Curve: (draw_curve, (5.2, 3.8)),
+    Mass: (draw_mass, (5.2, 3.8)),
+    Effects: (draw_effects, (5.4, 4.4)),
+    Scores: (draw_scores, (5.2, 3.2)),
+    Trace: (draw_trace, (6, 5)),
+    Link: (draw_link, (9, 4.2)),
+    Circuit: (draw_circuit, (10, 7)),
+    Graph: (draw_graph, (6, 5)),
     Quality | Evaluation | MibScores: (draw_numbers, (4, 1.4)),
-    "output_space": (heads.draw_statistics, (6, 4)),
-    "suppression": (heads.draw_relation, (5.4, 4.2)),
-    "saliency": (heads.draw_saliency, (7, 6)),
-    "share": (heads.draw_shares, (5.4, 4.2)),
-    "skill": (training.draw_skills, (7, 4.6)),
+    "output_space": (draw_statistics, (6, 4)),
+    "suppression": (draw_relation, (5.4, 4.2)),
+    "saliency": (draw_saliency, (7, 6)),
+    "share": (draw_shares, (5.4, 4.2)),
+    "skill": (draw_skills, (7, 4.6)),
 }
 FIGURES: dict[Any, Any] = {  # how to draw a list of them as a whole figure
-    Comparison: curves.explained_effect_figure,
-    Mass: curves.masses_figure,
-    Effects: effects.effects_figure,
-    Trace: traces.trace_figure,
-    Traces: traces.sizes_figure,
-    Patterns: patterns.heads_figure,
-    "output_space": heads.head_statistics_figure,
-    "suppression": heads.relation_figure,
+    Comparison: explained_effect_figure,
+    Mass: masses_figure,
+    Effects: effects_figure,
+    Trace: trace_figure,
+    Traces: sizes_figure,
+    Patterns: heads_figure,
+    "output_space": head_statistics_figure,
+    "suppression": relation_figure,
 }
 
 

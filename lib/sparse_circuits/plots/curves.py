@@ -11,11 +11,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator
 
 from ..checks import Count, validated
+from ..curves import Comparison, Curve, distinct
 from ..errors import InputError
-from ..results.curves import Comparison, Curve, distinct
-from ..results.graph import FaithfulnessCurve
-from ..results.heads import GainCurve
-from ..results.mass import Mass
+from ..methods.circuit import FaithfulnessCurve
+from ..methods.links import Mass
+from ..methods.parts import GainCurve
 from .style import (
     BLUE,
     GREEN,

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, check_choice, warn
-from ..models.model import Model
-from ..storage.tables import Row, column_key, is_blank, read_table
-from .cells import as_list, whole_number
-from .pair import Pair
-from .rows import SIDES
+from ..model.model import Model
+from ..tables import Row, column_key, is_blank, read_table
+from .answers import SIDES, as_list, whole_number
+from .task import Pair
 
 # Our name for each column, then the names that other tools give it.
 COLUMNS = {

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import InputError
-from ..models.model import Model
+from ..model.model import Model
 
 PATIENCE = 2000  # failed draws in a row, after which no more pairs are thought to exist
 

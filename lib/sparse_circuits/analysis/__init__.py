@@ -1,1 +1,0 @@
-"""Analyses. Each takes `(model, task, ...)`, returns a plain result and never draws."""

@@ -1,1 +1,0 @@
-"""Circuit edges: scoring them by gradients, and evaluating the circuits that they form."""

@@ -1,1 +1,0 @@
-"""Replacing heads' outputs: single effects, and the explained-effect curve."""

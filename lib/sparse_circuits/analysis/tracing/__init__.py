@@ -1,1 +1,0 @@
-"""Single attention edges: running a model with only some live, and finding the few that matter."""

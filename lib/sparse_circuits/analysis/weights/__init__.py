@@ -1,1 +1,0 @@
-"""What a head does, read from its weights alone (MAPS; Elhelo and Geva)."""

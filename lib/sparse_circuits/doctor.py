@@ -1,0 +1,183 @@
+"""`doctor`: every analysis and some training, on tiny random models, against the CPU in float32.
+
+It needs no network. A check that needs a missing package is skipped by name.
+"""
+
+import contextlib
+import importlib.util
+import io
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import sparse_circuits as sc
+
+from . import ranks
+from .methods.edges import Baselines, source_ablation, wiring_of
+from .methods.learned import mask_gradient
+from .methods.quality import with_threshold
+from .model.model import Model
+from .model.sources import KNOWN
+from .runtime import pick_device
+from .tasks.task import Task
+
+WORDS = [f"w{number}" for number in range(200)]
+TINY: dict[str, Any] = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 96},
+    "llama": {"intermediate_size": 96, "num_key_value_heads": 2},
+}
+TIMED = {"gpt2": {"model_type": "gpt2"}, "7b": KNOWN["allenai/OLMo-7B-hf"]["sizes"]}
+# The relative error allowed. In bfloat16, rounding also tips gates, so only gross faults show.
+TOLERANCES = {"float32": 2e-3, "bfloat16": 0.5}
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Random models fail their task, and the table is all that there is to say."""
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        yield
+
+
+def _random_model(device: Any, dtype: str, on: Any = "cpu", **sizes: Any) -> Model:
+    """Its weights are drawn `on` that device, and are the same for the same one."""
+    words = Tokenizer(models.WordLevel({w: n for n, w in enumerate(["<s>", *WORDS])}, "<s>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>")
+    torch.manual_seed(0)
+    with torch.device(on):
+        config = transformers.AutoConfig.for_model(bos_token_id=0, eos_token_id=0, **sizes)
+        hf = transformers.AutoModelForCausalLM.from_config(config)
+    return sc.load_model(hf, tokenizer=tokenizer, device=device, dtype=dtype)
+
+
+def _random_task(model: Model, pairs: int) -> Task:
+    rng = np.random.default_rng(0)
+    words = [rng.choice(WORDS, 30, replace=False).tolist() for _ in range(pairs)]
+    rows = [
+        {"clean": " ".join(w[:14]), "corrupt": " ".join(w[14:27] + w[13:14])}
+        | {"answer": w[28], "wrong_answer": w[29]}
+        for w in words
+    ]
+    return sc.load_task(rows, model)
+
+
+def _curve(model: Model, task: Task) -> Any:
+    curve = sc.explained_effect(model, task, ranking="random", ablation="mean", force=True)
+    return curve.values * curve.gains.mean()
+
+
+def _circuit(model: Model, task: Task) -> Any:
+    empty = sc.attribute_edges(model, task[0]).top(0)
+    kept = empty.wiring.exists & (np.random.default_rng(0).random(empty.kept.shape) < 0.7)
+    circuit = replace(empty, kept=kept)
+    return sc.evaluate_circuit(model, replace(task, metric="kl"), circuit, force=True).metric
+
+
+@torch.no_grad()
+def _mask_gradient(model: Model, task: Task) -> Any:
+    """Of a fixed mask: a whole fit could take another turn on a rounding."""
+    base = Baselines(model.network, task.pairs, source_ablation(model, task, "corrupt"))
+    exists = wiring_of(model.network).exists
+    return mask_gradient(base, 0.7 * exists)[0][exists]
+
+
+def _trace(model: Model, task: Task) -> Any:
+    """Of a fixed set: a search could take another turn on a rounding."""
+    places = [(0, 1, 9, 3), *((1, head, 14, key) for head in range(3) for key in range(15))]
+    edges = pd.DataFrame(places, columns=["layer", "head", "query", "key"])
+    found = sc.trace(model, replace(task[0], metric="kl"), edges=edges, force=True)
+    return found.edges.sort_values(["layer", "head", "key"])["effect"]
+
+
+def _training(model: Model, task: Task) -> Any:
+    with tempfile.TemporaryDirectory() as own:
+        (folder,) = ranks.shared_map(lambda mine: list(mine), [own])  # the first process's
+        texts = task.to_frame()["clean"].tolist()
+        sparse = sc.sparsify(
+            model, Path(folder), 0.2, steps=4, batch=4, context=16, validation=texts
+        )
+        ranks.barrier()
+    return [sparse.card["quality"][name] for name in ("loss", "density")]
+
+
+ON_ANY: dict[str, Callable[[Model, Task], Any]] = {  # these run on a dense and on a gated model
+    "score_task": lambda m, t: sc.score_task(m, t).clean,
+    "measure": lambda m, t: sc.measure(m, t.to_frame()["clean"]).loss,
+    "patch_heads": lambda m, t: sc.patch_heads(m, replace(t, metric="kl")).values,
+    "patch_layers": lambda m, t: sc.patch_layers(m, t[:2], "mlp").values,
+    "explained_effect": _curve,
+    "trace": _trace,
+    "attribute_edges": lambda m, t: sc.attribute_edges(m, t).scores,
+    "evaluate_circuit": _circuit,
+    "learned mask": _mask_gradient,
+    "mediation": lambda m, t: sc.mediation(m, t.to_frame()["clean"]).heads.mean,
+}
+ON_DENSE: dict[str, Callable[[Model, Task], Any]] = {
+    "head_statistics": lambda m, t: sc.head_statistics(m)["output_space"],
+    "sparsify": _training,
+    "to_transformer_lens": lambda m, t: sc.patch_heads(m, t[:2], plain=True).values,
+}
+NEEDS = {"to_transformer_lens": "transformer_lens"}
+
+
+def _outcomes(device: torch.device) -> Iterator[tuple[str, str, Any]]:
+    """Each check's name, a dtype, and a relative error or the exception that it raised."""
+    for family, sizes in FAMILIES.items():
+        sizes = TINY | sizes | {"vocab_size": len(WORDS) + 1}
+        setups = [("cpu", "float32"), *((device, dtype) for dtype in TOLERANCES)]
+        dense = [
+            _random_model(*s, model_type=family, initializer_range=0.1, **sizes) for s in setups
+        ]
+        task, gated = _random_task(dense[0], 4), [with_threshold(model, 0.05) for model in dense]
+        for each, checks in ((dense, ON_ANY | ON_DENSE), (gated, ON_ANY)):
+            for name, check in checks.items():
+                if name in NEEDS and not importlib.util.find_spec(NEEDS[name]):
+                    continue
+                expected = np.asarray(check(each[0], task), float)
+                for dtype, model in zip(TOLERANCES, each[1:], strict=True):
+                    try:
+                        error = np.linalg.norm(np.asarray(check(model, task), float) - expected)
+                        yield name, dtype, error / np.linalg.norm(expected)
+                    except Exception as fault:  # a report of all faults helps more than the first
+                        yield name, dtype, fault
+
+
+def examine(device: str) -> tuple[pd.DataFrame, bool]:
+    """A row for each check, with its worst result in each dtype, and whether all passed."""
+    found: dict[tuple[str, str], list[Any]] = {}
+    with _quietly():
+        for name, dtype, outcome in _outcomes(pick_device(device)):
+            found.setdefault((name, dtype), []).append(outcome)
+
+    def verdict(name: str, dtype: str) -> str:
+        if (name, dtype) not in found:
+            return f"skipped: no {NEEDS[name]}"
+        if faults := [x for x in found[name, dtype] if isinstance(x, Exception)]:
+            return f"FAILED: {faults[0]!r:.100}"
+        worst = np.max(found[name, dtype])
+        return f"{'ok' if worst <= TOLERANCES[dtype] else 'FAILED'} (error {worst:.0e})"
+
+    table = pd.DataFrame({d: {n: verdict(n, d) for n in ON_ANY | ON_DENSE} for d in TOLERANCES})
+    return table, not table.map(lambda cell: cell.startswith("FAILED")).any(axis=None)
+
+
+def time_patching(size: str, device: str, pairs: int = 4) -> float:
+    """Seconds for each 15-token pair, to patch every head of a random model of that size."""
+    chosen = pick_device(device)
+    model = _random_model(chosen, "float32", on=chosen, **TIMED[size])
+    task, start = _random_task(model, pairs), time.perf_counter()
+    with _quietly():
+        sc.patch_heads(model, task)
+    return (time.perf_counter() - start) / pairs

@@ -1,0 +1,1 @@
+"""Models: one forward pass for every family, its gates and adapters, and loading."""

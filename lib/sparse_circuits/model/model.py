@@ -1,0 +1,373 @@
+"""Tokens as people read them. A token can be a part of a character, such as one byte of 猫."""
+
+import copy
+import functools
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from ..checks import Count, Number, Opaque, Whole, checked
+from ..errors import InputError
+from .adapter import trained_length
+from .block import unchanged
+from .families import FAMILIES
+from .network import Network, sample
+from .sites import Tape
+
+BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # in GPT-2's alphabet
+BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+def continuation(tokenizer: Any, ids: Sequence[int]) -> str:
+    """The text of `ids` in mid-sentence. At a text's start, some tokenizers drop a space."""
+    lead = tokenizer.encode("a", add_special_tokens=False)
+    before, whole = tokenizer.decode(lead), tokenizer.decode([*lead, *ids])
+    return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids)
+
+
+def _bytes(tokenizer: Any, token: int) -> bytes:
+    if BROKEN not in (text := continuation(tokenizer, [token])):
+        return text.encode()
+    stored = tokenizer.convert_ids_to_tokens(token)
+    if fallback := re.fullmatch("<0x(..)>", stored):  # SentencePiece's spelling of a byte
+        return bytes.fromhex(fallback[1])
+    return (
+        bytes(map(BYTE_OF.__getitem__, stored)) if set(stored) <= BYTE_OF.keys() else text.encode()
+    )
+
+
+def labels(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """A label for each token of a text. A part of a character shows it, and then its own bytes."""
+    parts = [_bytes(tokenizer, int(token)) for token in ids]
+    text = b"".join(parts).decode(errors="surrogateescape")
+    owner = [at for at, c in enumerate(text) for _ in c.encode(errors="surrogateescape")]
+    found, start = [], 0
+    for part in parts:
+        own, start = owner[start : start + len(part)], start + len(part)
+        shown = text[own[0] : own[-1] + 1].encode(errors="ignore") if own else b""
+        split = part.strip().hex(" ")
+        found.append(shown.decode() + ("" if shown == part else f"<{split}>"))
+    return found
+
+
+# The model object that every analysis takes.
+
+PROBE = 24  # tokens on which two forward passes are compared
+
+
+def sharing_weights(hf: Any) -> Any:
+    """A frozen copy in eval mode that shares the weights' memory, and can be changed freely."""
+    shared: dict[int, Any] = {
+        id(p): nn.Parameter(p.clone() if p.is_inference() else p.detach(), requires_grad=False)
+        for p in hf.parameters()
+    }
+    return copy.deepcopy(hf, shared).eval()
+
+
+def linear_flops(hf: Any) -> int:
+    """Two operations for each weight of a matrix that is not an embedding."""
+    tables = [m for m in hf.modules() if isinstance(m, nn.Embedding)] + [hf.get_output_embeddings()]
+    skipped = {id(table.weight) for table in tables}
+    return sum(2 * p.numel() for p in hf.parameters() if p.ndim > 1 and id(p) not in skipped)
+
+
+def _sketch(tensor: Tensor) -> Tensor:
+    if tensor.ndim != 2 or not tensor.is_floating_point():
+        return tensor
+    return tensor @ torch.arange(tensor.shape[1], device=tensor.device).square().cos().to(tensor)
+
+
+def _sha256(header: bytes, tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256(header)
+    for tensor in tensors:
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Model(Opaque):
+    """A causal language model, dense or sparse. `load_model` makes one."""
+
+    wanted = "a model from load_model"
+
+    name: str
+    tokenizer: Any
+    _hf: Any  # private: its own forward pass knows nothing of the gates
+    _network: Network | None
+    source: str | None = None  # the hub name or folder of the dense weights
+    revision: str | None = None
+    card: dict[str, Any] = field(default_factory=dict)  # how a sparse model was trained
+    folder: Path | None = None  # of its adapter, which also holds the training log
+    context: int | None = None  # the longest prompt that it takes, if that is not its window
+
+    def __repr__(self) -> str:
+        layers, heads = self.shape
+        kind = "sparse" if self.is_sparse else "dense"
+        return f"<{self.name}: {kind}, {layers} layers of {heads} heads, on {self.device}>"
+
+    @property
+    def is_fast(self) -> bool:
+        return self._network is not None
+
+    @property
+    def network(self) -> Network:
+        if self._network is None:
+            raise InputError(
+                f"{self.name} (architecture {self._hf.config.model_type!r}) is not on the fast "
+                "path, so only score_task, patch_heads, explained_effect and compare work on it. "
+                f"For the rest, use a model of one of these families: {', '.join(FAMILIES)}."
+            )
+        return self._network
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.is_fast and self.network.blocks[0].gate is not None
+
+    @property
+    def device(self) -> torch.device:
+        return self._hf.device
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Layers, and heads in each."""
+        config = self._hf.config.get_text_config()
+        return config.num_hidden_layers, config.num_attention_heads
+
+    @property
+    def window(self) -> int:
+        """The architecture's limit. Past LongRoPE's switch, a batch would change short prompts."""
+        config = self._hf.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return rope["original_max_position_embeddings"]
+        return getattr(config, "max_position_embeddings", 2**31)
+
+    @property
+    def vocab(self) -> int:
+        """Tokens that exist, without the embedding's padding rows."""
+        return min(len(self.tokenizer), self._hf.get_input_embeddings().num_embeddings)
+
+    @property
+    def flops_per_token(self) -> int:
+        """Arithmetic in the blocks' linear maps, for one token of one forward pass."""
+        return linear_flops(self._hf)
+
+    @property
+    def bos(self) -> int:
+        for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
+            if token is not None:
+                return token
+        raise InputError(
+            f"The tokenizer of {self.name} has no beginning-of-sequence or end-of-text token. "
+            "Set its bos_token."
+        )
+
+    @functools.cached_property
+    def vocabulary_digest(self) -> str:
+        """Equal for two models exactly when their token ids mean the same."""
+        return hashlib.sha256(repr(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
+
+    @property
+    def digest(self) -> str:
+        """A hash of all that decides the logits: configuration, weights and gates.
+
+        Weights that were handed over or shared can be edited at any time. A cheap product of
+        each with a fixed vector shows whether the slow hash has to be taken again.
+        """
+        config = {k: v for k, v in self._hf.config.to_dict().items() if not k.startswith("_")}
+        gates = [block.gate for block in self.network.blocks] if self.is_sparse else []
+        modules = filter(None, [self._hf, *gates])
+        tensors = [x for module in modules for x in module.state_dict().values()]
+        header = repr((sorted(config.items()), gates)).encode()
+        quick = _sha256(header, map(_sketch, tensors))
+        if quick not in self._digests:
+            self._digests[quick] = _sha256(header, tensors)
+        return self._digests[quick]
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, str]:
+        return {}
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def encode(self, text: str, bos: bool = True, *, most: int | None = None) -> list[int]:
+        """Token ids, with exactly one beginning-of-sequence token unless `bos` is false.
+
+        `most` keeps that many, and spares the work on text beyond them.
+        """
+        if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+            raise InputError(f"{text!r:.60} is not valid text. Give one string.")
+        text = text if most is None else text[: 2 * most * self._longest_token]
+        ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        while bos and ids[:1] == [self.bos]:
+            ids = ids[1:]
+        ids = ([self.bos, *ids] if bos else ids)[:most]
+        if max(ids, default=0) >= self._hf.get_input_embeddings().num_embeddings:
+            raise InputError(
+                f"The token {self.pieces([max(ids)])[0]!r} has no embedding in {self.name}. After "
+                "adding tokens, call resize_token_embeddings on the transformers model."
+            )
+        return ids
+
+    def checked_heads(self, heads: Any, may_be_empty: bool = False) -> list[tuple[int, int]]:
+        """`heads` as a list of (layer, head) pairs. None stands for all of them."""
+        every = list(itertools.product(*map(range, self.shape)))
+        chosen: Any = every if heads is None else heads
+        chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+        for head in chosen if chosen or may_be_empty else [None]:
+            parts = tuple(head) if isinstance(head, Iterable) else ()
+            if any(map(np.ndim, parts)) or parts not in every:
+                raise InputError(
+                    f"{head!r} is not a head of {self.name}. Give a list of (layer, head) pairs, "
+                    f"from (0, 0) to {every[-1]}."
+                )
+        return [(int(layer), int(head)) for layer, head in chosen]
+
+    def pieces(self, ids: Any) -> list[str]:
+        """The text of each token, taken alone."""
+        return [labels(self.tokenizer, [token])[0] for token in ids]
+
+    def labels(self, ids: Any) -> list[str]:
+        """The text of each token of a prompt, in which a character may be split over several."""
+        return labels(self.tokenizer, ids)
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """`encode`, for a prompt that has to fit. Text far beyond the window is never tokenised."""
+        if len(ids := self.encode(text, most=self.window + 1)) > self.window:
+            raise InputError(
+                f"This prompt is beyond the context window of {self.name}, which is "
+                f"{self.window:,} tokens. Use shorter text."
+            )
+        self.check_length(len(ids))
+        return ids
+
+    def check_window(self, length: int) -> None:
+        if length > self.window:
+            raise InputError(
+                f"{length:,} tokens do not fit the context window of {self.name}, which is "
+                f"{self.window:,}. Use shorter text."
+            )
+
+    def check_length(self, length: int) -> None:
+        """Refuse a prompt, with any tokens to be generated, that is longer than the model takes."""
+        self.check_window(length)
+        if self.context is not None and length > self.context:
+            trained = trained_length(self.card)
+            why = f"It was trained on up to {trained}, and may predict badly beyond. "
+            raise InputError(
+                f"{self.name} takes {self.context} tokens, and this needs {length}. "
+                f"{why if self.card else ''}To go further, load it with context={length} "
+                f"(--context {length}, -p context {length}). measure(context={length}) shows what "
+                "that costs."
+            )
+
+    def _checked(self, ids: Any) -> Tensor:
+        wanted = "ids must be whole numbers shaped [batch, pos], such as [model.encode(text)]."
+        try:
+            ids = torch.atleast_2d(torch.as_tensor(ids))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(wanted) from error
+        if ids.ndim != 2 or ids.numel() == 0 or ids.is_floating_point():
+            raise InputError(wanted)
+        if ids.min() < 0 or ids.max() >= self._hf.get_input_embeddings().num_embeddings:
+            raise InputError(f"An id is outside the vocabulary of {self.name}. Use its tokenizer.")
+        self.check_length(ids.shape[1])
+        return ids.to(self.device, torch.long)
+
+    @torch.no_grad()
+    def logits(self, ids: Any) -> Tensor:
+        """[batch, pos, vocab]. The ids are used as given: no token is added."""
+        ids = self._checked(ids)
+        if not self.is_fast:
+            return self._hf(ids).logits
+        return self.network.unembed(self.network.hidden(ids))
+
+    @torch.no_grad()
+    def patterns(self, ids: Any) -> Tensor:
+        """[batch, layer, head, query, key]. A closed attention edge is exactly 0."""
+        self.network.hidden(self._checked(ids), pattern=(patterns := Tape()))
+        return patterns.stack(1)
+
+    @checked
+    def generate(
+        self,
+        prompt: str,
+        tokens: Count = 20,
+        temperature: Annotated[Number, Field(ge=0)] = 0.0,
+        seed: Whole = 0,
+    ) -> str:
+        """The text of the next `tokens` tokens. Temperature 0 takes the likeliest each time."""
+        start, rng = self._checked(self.prompt_ids(prompt)), torch.Generator().manual_seed(seed)
+        self.check_length(length := start.shape[1] + tokens)
+        network = replace(self.network, unembedding=self.network.unembedding[: self.vocab])
+        ids = sample(network, start, length, temperature, rng)[0][0]
+        # Decoded with the prompt, since some tokenizers drop the space before a first word.
+        whole, before = self.tokenizer.decode(ids), self.tokenizer.decode(start[0])
+        return whole[len(before) :]
+
+    def check_additive(self, analysis: str) -> None:
+        if self.network.blocks[0].after_attention is not unchanged:
+            raise InputError(
+                f"{analysis} cannot be used on {self.name} (architecture "
+                f"{self._hf.config.model_type!r}): it normalises the sum of its heads' outputs, so "
+                "no head writes to the residual stream by itself. Use patch_heads or trace."
+            )
+
+    def to_transformer_lens(self) -> Any:
+        """A `TransformerBridge` with the same logits, gates included. It shares the weights."""
+        from .lens import boot  # importing TransformerLens takes seconds
+
+        hf, tokenizer = sharing_weights(self._hf), copy.deepcopy(self.tokenizer)
+        bridge = boot(hf, tokenizer, self._network, self.check_length)
+        if not self.is_sparse and not self.agrees_with(bridge):  # gates can tip on rounding
+            raise InputError(
+                f"TransformerLens gives other logits than transformers for {self.name}, so it "
+                "misses an option of its configuration. Choose another model."
+            )
+        return bridge
+
+    def _probe(self) -> Tensor:
+        ids = torch.arange(min(PROBE, self.window), device=self.device)[None]
+        return (ids * 37 + 11) % self.vocab
+
+    def _are_close(self, ours: Tensor, theirs: Tensor) -> bool:
+        if not ours.isfinite().all():
+            raise InputError(f"{self.name} gives logits that are not finite. Check its weights.")
+        ours, theirs = (
+            x - x.mean(-1, keepdim=True) for x in (ours.cpu().double(), theirs.cpu().double())
+        )
+        tolerance = 0.15 if self._hf.dtype == torch.bfloat16 else 1e-3
+        return bool((ours - theirs).norm() <= tolerance * theirs.norm())
+
+    @torch.no_grad()
+    def agrees_with(self, other: Callable[[Tensor], Tensor]) -> bool:
+        """Whether `other` gives this model's logits, but for rounding."""
+        ids = self._probe()[:, : self.context]
+        return self._are_close(self.logits(ids), other(ids))
+
+    @torch.no_grad()
+    def is_causal(self) -> bool:
+        """Whether changing the later tokens leaves the earlier ones' logits as they are."""
+        ids = self._probe().repeat(2, 1)
+        ids[1, 2:] = 0
+        return self._are_close(*self.logits(ids)[:, :2])
+
+
+def check_same_tokens(first: Model, second: Model) -> None:
+    if first.vocabulary_digest != second.vocabulary_digest:
+        raise InputError(
+            f"{first.name} and {second.name} have different tokenizers, so they cannot be run on "
+            "the same prompts. Compare models that share one, or analyse each on its own."
+        )

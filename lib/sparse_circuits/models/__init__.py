@@ -1,1 +1,0 @@
-"""Loading a model, gating its attention, and running it."""

@@ -1,0 +1,1 @@
+"""What notebooks need beyond the analyses: parameters, publishing, and the explorer."""

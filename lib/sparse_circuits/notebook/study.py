@@ -1,0 +1,309 @@
+"""The few things that every notebook needs beyond the analyses."""
+
+import contextlib
+import hashlib
+import html
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import pandas as pd
+from IPython.display import display
+from matplotlib.figure import Figure
+from pydantic import Field, InstanceOf, SkipValidation
+
+from ..cache import code_version
+from ..checks import PathLike, checked, validated
+from ..curves import FEWEST_PROMPTS, Comparison, distinct, with_interval
+from ..errors import refuse_unless
+from ..files import PENDING, STAGING, read_data, writable_folder
+from ..methods.compare import compare
+from ..methods.parts import EffectCurve, GainCurve
+from ..methods.quality import measure
+from ..model.load import load_model, load_pair
+from ..model.model import Model
+from ..runtime import show_warnings_plainly
+from ..tables import read_texts, write_table
+from ..tasks.read import load_tasks
+from ..tasks.task import Task
+from .plan import KINDS, check_value, kind_of
+from .publish import check_free, provenance, publish
+
+
+def prepare() -> None:
+    """Make warnings and tables read well."""
+    show_warnings_plainly()
+    warnings.filterwarnings("ignore", "Glyph .* missing from")
+    pd.set_option("display.html.use_mathjax", False, "display.precision", 3)
+    pd.set_option("display.max_colwidth", 160)
+
+
+def as_html(text: object) -> str:
+    """A paragraph in which `text` stays text."""
+    look = 'class="mathjax_ignore tex2jax_ignore" style="white-space: pre-wrap; line-height: 1.5"'
+    return f"<p {look}>{html.escape(str(text))}</p>"
+
+
+def tell(*sentences: object) -> None:
+    """Show prose that was computed from results."""
+    text = " ".join(map(str, sentences))
+    display({"text/html": as_html(text), "text/plain": text}, raw=True)
+
+
+# What may be said of a result: its price in loss, and the published value.
+
+PUBLISHED = read_data("published.json")
+
+
+def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]:
+    """What `sparse` saves and loses against `dense`, on the evaluation text, with a sentence."""
+    if not (dense.is_fast and sparse.is_fast):
+        return {"text": f"The density and loss of {sparse.name} were not measured."}
+    before, after = (measure(model, cache=cache) for model in (dense, sparse))
+    gate = f"{sparse.card['gate']} gate, " if sparse.card else ""
+    rehearsed = ", ".join(sparse.card.get("rehearsed", [])) or "nothing"
+    text = (
+        f"{sparse.name}: {gate}density {after.density:.2%}, loss {after.loss:.2f} against "
+        f"{before.loss:.2f} nats ({after.loss - before.loss:+.2f})"
+        + (f"; rehearsed: {rehearsed}." if sparse.card else ".")
+    )
+    return after.summary() | {"dense_loss": before.loss, "text": text}
+
+
+def bands(results: Sequence[Comparison[Any]]) -> str:
+    if all(result.dense.prompts >= FEWEST_PROMPTS for result in results):
+        return "Bands: 95% intervals over prompts."
+    return f"A 95% band is drawn only for {FEWEST_PROMPTS} prompts or more."
+
+
+def explained_caption(results: Sequence[Comparison[EffectCurve]], notes: Sequence[str]) -> str:
+    accuracies = "; ".join(
+        f"{r.title} {r.dense.scores.accuracy:.2f} / {r.sparse.scores.accuracy:.2f} "
+        f"({r.dense.prompts} prompts)"
+        for r in results
+    )
+    first = results[0].dense
+    ranking = "estimated from gradients" if first.ranking == "gradient" else first.ranking
+    return " ".join(
+        [
+            *notes,
+            f"Accuracy, dense / sparse: {accuracies}.",
+            f"Ranking: {ranking}. Ablation: {first.ablation}. Small type: heads needed for "
+            f"{results[0].threshold:g}, dense / sparse.",
+            bands(results),
+            *(doubt for r in results for curve in r.curves for doubt in curve.doubts),
+        ]
+    )
+
+
+def verdict(result: Comparison[Any]) -> str:
+    if result.dense.prompts < FEWEST_PROMPTS:
+        return "That is too few prompts for a verdict."
+    if result.verdict == "open":
+        return "These prompts cannot tell the two apart."
+    return f"The sparse model needs {result.verdict}."
+
+
+def beside_published(figure: str, results: Sequence[Comparison[Any]]) -> pd.DataFrame:
+    rows = {}
+    for result, renamed in zip(results, distinct(results), strict=True):
+        theirs = PUBLISHED.get(figure, {"panels": {}})["panels"].get(result.title, {})
+        rows[renamed.title] = {
+            "published model": theirs.get("model", "none"),
+            "published ratio": f"{theirs['ratio']}x" if theirs else "",
+            "published dense count": theirs.get("dense", ""),
+            "our model": result.dense.model,
+            "our ratio": with_interval(result.ratio, *result.interval),
+            "our dense count": result.counts[0],
+        }
+    return pd.DataFrame(rows).T
+
+
+# `Study`: all that a notebook needs beyond the analyses.
+
+Comparisons = Annotated[list[Comparison[Any]], Field(min_length=1)]
+DEFAULTS = {
+    "out": "runs/quick",
+    "cache": None,
+    "device": "auto",
+    "dtype": "float32",
+    "context": 0,
+    "force": False,
+    "seed": 0,
+    "threshold": 0.9,
+}
+
+
+class Study:
+    """One figure's parameters, cache, provenance and output: `sc.Study("name", globals())`.
+
+    Parameters are the notebook's annotated variables or, if it shows none, the plain values that
+    it has so far. They are read whenever they are needed, so a change in any cell counts.
+    """
+
+    published = PUBLISHED
+    tell = staticmethod(tell)
+    verdict = staticmethod(verdict)
+    texts = staticmethod(read_texts)
+
+    @checked
+    def __init__(self, name: str, variables: SkipValidation[Mapping[str, Any]]) -> None:
+        prepare()
+        self.name, self._variables = name, validated(InstanceOf[Mapping], variables, "Study")
+        # Running this cell again must not forget what was loaded, nor take results for parameters.
+        earlier = next((value for value in variables.values() if isinstance(value, Study)), None)
+        self._loaded: dict[str, Any] = earlier._loaded if earlier else {}
+        annotations = variables.get("__annotations__", {})
+        self._kinds: dict[str, Any] = {k: kind for k, kind in annotations.items() if kind in KINDS}
+        plain = {k for k, v in variables.items() if kind_of(v) and k[0] != "_" and k != "In"}
+        self._plain: set[str] = earlier._plain if earlier else set() if self._kinds else plain
+        self._further: dict[str, Path] = {}  # where each file that `path` named is now
+        self._is_published = False
+        check_free(writable_folder(self["out"]), name)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        names = {*self._kinds, *self._plain, *DEFAULTS}
+        return {
+            name: check_value(name, self._kinds[name], value) if name in self._kinds else value
+            for name, value in self._variables.items()
+            if name in names
+        }
+
+    def __getitem__(self, name: str) -> Any:
+        return (DEFAULTS | self.parameters)[name]
+
+    def _is_parameter(self, model: str) -> bool:
+        values = self.parameters.values()
+        return any(model in (value if isinstance(value, list) else [value]) for value in values)
+
+    def load(self, model: str, sparse: str | None = None) -> Any:
+        """A model, or a pair that shares a tokenizer, on the notebook's device and dtype."""
+        options = {"device": self["device"], "dtype": self["dtype"]}
+        options["context"] = self["context"] or None
+        models = load_pair(model, sparse, **options) if sparse else [load_model(model, **options)]
+        for name, loaded in zip(filter(None, (model, sparse)), models, strict=True):
+            self._loaded[name] = provenance(loaded), self._is_parameter(name)
+        return models if sparse else models[0]
+
+    @property
+    def models(self) -> list[dict[str, Any]]:
+        """Where each loaded model came from, but for those that a parameter no longer names."""
+        loaded = self._loaded.items()
+        return [source for name, (source, was) in loaded if not was or self._is_parameter(name)]
+
+    def tasks(
+        self, names: Sequence[str], model: Model, n: int, metric: str = "", corruption: str = ""
+    ) -> list[Task]:
+        """`n` prompts of each task, under titles that differ. `corruption` is for any with it."""
+        names = [names] if isinstance(names, str) else names
+        protocol = self["seed"], metric, corruption
+        return distinct(load_tasks(names, model, n, *protocol, force=self["force"]))
+
+    def accept(self, result: Any) -> Any:
+        """`result`, unless there is reason to doubt it and the parameter `force` is not set."""
+        refuse_unless(self["force"], result.doubts)
+        return result
+
+    def price(self, dense: Model, sparse: Model) -> dict[str, Any]:
+        """`density`, `loss` and `dense_loss` on the evaluation text, and those as a `text`."""
+        return price(dense, sparse, self["cache"])
+
+    def compare(self, dense: Model, sparse: Model, task: Task, **options: Any) -> Comparison[Any]:
+        """`sc.compare`, cached and with its price."""
+        own = {name: self[name] for name in ("threshold", "seed", "force", "cache")}
+        result = compare(dense, sparse, task, **own | options)
+        return replace(result, price=self.price(dense, sparse))
+
+    def beside_published(self, results: Sequence[Comparison[Any]], figure: str = "") -> Any:
+        return beside_published(figure or self.name, results)
+
+    def stand_ins(self, names: Sequence[str] = ()) -> str:
+        """A sentence for each model, of `names` or of all loaded, that replaces a published one."""
+        names = names or [source["name"] for source in self.models]
+        known = self.published.get(self.name, {}).get("stand_ins", {})
+        return " ".join(f"{name} stands in for {known[name]}." for name in names if name in known)
+
+    def caption(self, results: Sequence[Comparison[Any]]) -> str:
+        """What a figure of `results` shows, with each sparse model's price and any doubts."""
+        first, prices = results[0], {r.sparse.model: r.price for r in results if r.price}
+        parts = [
+            f"{name}: density {p['density']:.2%}, loss {p['loss'] - p['dense_loss']:+.2f} nats."
+            for name, p in prices.items()
+            if "density" in p
+        ]
+        units = " or ".join(dict.fromkeys(r.dense.unit for r in results))
+        parts += [
+            self.stand_ins(),
+            f"Small type: {units} needed for {first.threshold:g}, dense / sparse.",
+            bands(results),
+            *(
+                doubt
+                for r in results
+                for curve in r.curves
+                for doubt in getattr(curve, "doubts", ())
+            ),
+        ]
+        return " ".join(filter(None, parts))
+
+    def explorer(self) -> Any:
+        """The explorer's widget, with its panels `.traces` and `.heads`."""
+        from .explorer import Tabs  # only this needs ipywidgets
+
+        return Tabs(self.parameters)
+
+    def training_folder(self, dense: Model, **settings: Any) -> Path:
+        """A folder in the cache, which other weights, settings or code do not share."""
+        key = repr((code_version(), dense.digest, sorted(settings.items())))
+        return Path(self["cache"], f"training-{hashlib.sha256(key.encode()).hexdigest()[:16]}")
+
+    def _folder(self) -> Path:
+        return writable_folder(os.environ.get(STAGING) or self["out"])
+
+    @checked
+    def path(self, suffix: str) -> Path:
+        """Where to write a further file, such as `dense.json`, that appears with the figure."""
+        folder, name = self._folder(), f"{self.name}.{suffix}"
+        if not self._is_published:
+            folder = writable_folder(folder / f"{self.name}{PENDING}")
+        self._further[name] = folder / name
+        return folder / name
+
+    @checked
+    def publish(self, figure: Figure, results: Any, **headline: Any) -> None:
+        """Write the picture, its numbers as CSV, and `headline` with the provenance as JSON.
+
+        `results` is a comparison, a list of them, or a DataFrame.
+        """
+        folder, table, by_prompt = self._folder(), results, []
+        if not isinstance(results, pd.DataFrame):
+            results = [results] if isinstance(results, Comparison) else results
+            results = distinct(validated(Comparisons, results, "publish"))
+            table = pd.concat(result.to_frame() for result in results)
+            headline = {"panels": {result.title: result.summary() for result in results}} | headline
+            curves = [(r.title, c) for r in results for c in r.curves if isinstance(c, GainCurve)]
+            by_prompt = [curve.by_prompt().assign(panel=title) for title, curve in curves]
+        further = [path for path in self._further.values() if path.exists()]
+        with tempfile.TemporaryDirectory() as scratch:
+            own = [Path(scratch, f"{self.name}.prompts.csv")] if by_prompt else []
+            for path in own:
+                write_table(path, pd.concat(by_prompt))
+            publish(
+                self.name,
+                folder,
+                figure,
+                table,
+                headline,
+                self.parameters,
+                self.models,
+                further + own,
+            )
+        for path in (path for path in further if path.parent != folder):
+            path.unlink()
+        with contextlib.suppress(OSError):
+            (folder / f"{self.name}{PENDING}").rmdir()
+        self._further, self._is_published = {p.name: folder / p.name for p in further}, True

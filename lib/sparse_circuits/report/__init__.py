@@ -1,1 +1,0 @@
-"""From results to finished figures: what notebooks call, and what runs the notebooks."""

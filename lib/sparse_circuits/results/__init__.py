@@ -1,1 +1,0 @@
-"""What analyses return: NumPy arrays and tables, with no model inside and no drawing."""

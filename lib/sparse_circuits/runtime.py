@@ -1,0 +1,178 @@
+"""Devices, memory, progress bars, and the mode in which an analysis runs."""
+
+import functools
+import os
+import platform
+import re
+import shutil
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import torch
+from tqdm.auto import tqdm as notebook_or_terminal_bar
+from tqdm.std import tqdm as terminal_bar
+
+from .checks import Arguments, Result, checked
+from .errors import InputError, check_choice, warn
+from .files import STAGING
+
+_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
+
+
+def _silent() -> bool:
+    return os.environ.get("RANK", "0") != "0"  # under torchrun, only the first process speaks
+
+
+def say(message: str) -> None:
+    if not _silent():
+        terminal_bar.write(message, file=sys.stderr)
+
+
+def show_warnings_plainly() -> None:
+    """For the command and the notebooks: a warning's text, without a file name and line."""
+    warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+
+
+def bar(items: Iterable[Any] | None, what: str, **options: Any) -> Any:
+    """A bar with the time left. Work that ends within a second shows none."""
+    options |= {"desc": what, "bar_format": _FORMAT, "delay": 1, "mininterval": 1}
+    if STAGING in os.environ:  # papermill passes text on to its terminal, but not widgets
+        return terminal_bar(items, ncols=100, **options)
+    return notebook_or_terminal_bar(items, disable=_silent(), **options)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{seconds:.0f} seconds"
+
+
+# Choosing a device, and fitting work to its memory.
+
+Value = TypeVar("Value")
+
+CPU_BATCH_BYTES = 2**29  # a CPU gains nothing from larger batches, so memory stays flat
+OTHER_BUILD = (
+    "A GPU needs a CUDA build of torch: for CUDA 12.6 if it is older than a T4 or its driver is "
+    "older than 580, and otherwise the default one."
+)
+
+
+def pick_device(device: str | torch.device | None) -> torch.device:
+    """CUDA where there is one, else the CPU. MPS only on request."""
+    if device is None or device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        if device == "cpu" and shutil.which("nvidia-smi"):
+            warn(f"An NVIDIA GPU seems present, but torch cannot use it. {OTHER_BUILD}")
+    if str(device) == "cuda" and "LOCAL_RANK" in os.environ:  # each of torchrun's has its own
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
+    try:
+        torch.ones(1, device=device)  # runs a kernel, which a build may lack for an old GPU
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(
+            f"The device {device!r} is not available ({str(error).splitlines()[0]}). "
+            "Use 'auto', 'cpu', 'cuda' or 'mps'." + f" {OTHER_BUILD}" * ("cuda" in str(device))
+        ) from error
+    chosen = torch.device(device)
+    if chosen.type == "cuda" and chosen.index is not None and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(chosen)  # where NCCL will look
+    return chosen
+
+
+def pick_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
+    name = str(dtype or "float32").removeprefix("torch.")
+    check_choice("dtype", name, ["float32", "bfloat16", "float64"])
+    return getattr(torch, name)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    return int(psutil.virtual_memory().available)
+
+
+def check_room(
+    what: str,
+    needed: float,
+    device: torch.device,
+    way_out: str = "Use dtype bfloat16, a larger device or a smaller model.",
+) -> None:
+    if needed > (free := free_bytes(device)):
+        raise InputError(
+            f"{what} needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free on "
+            f"{device}. {way_out}"
+        )
+
+
+def batch_size(device: torch.device, bytes_each: float) -> int:
+    budget = free_bytes(device) // 2
+    if device.type != "cuda":
+        budget = min(budget, CPU_BATCH_BYTES)
+    return max(1, int(budget // bytes_each))
+
+
+def in_batches(work: Callable[[slice], Value], count: int, size: int) -> Iterator[Value]:
+    """Run `work` on slices of `range(count)`, halving them whenever memory runs out."""
+    done = 0
+    while done < count:
+        try:
+            value = work(slice(done, min(done + size, count)))
+        except RuntimeError as error:
+            full = re.search("out of memory|can't allocate memory", str(error))
+            if not (full or isinstance(error, torch.OutOfMemoryError)) or size == 1:
+                raise
+            size = max(1, min(size, count - done) // 2)
+            continue
+        done += size
+        yield value
+
+
+@functools.cache
+def matmul_flops(
+    device: torch.device, dtype: torch.dtype = torch.float32, seconds: float = 0.2
+) -> float:
+    """The best matrix-multiply rate seen in a short trial, for time estimates."""
+    n = 4096 if device.type == "cuda" else 1024
+    matrix = torch.randn(n, n, generator=torch.Generator()).to(device, dtype)
+    best, end = float("inf"), time.monotonic() + seconds
+    while best == float("inf") or time.monotonic() < end:
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * n**3 / best
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return match[1] if match else platform.processor() or platform.machine()
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = cpu_name()
+    if device.type != "cpu":
+        return f"{device.type} on {name}"
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+# What every analysis has in common.
+
+
+def analysis(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Check the arguments, and run without gradients unless asked, whatever the caller's mode."""
+    return torch.inference_mode(False)(torch.no_grad()(checked(function)))

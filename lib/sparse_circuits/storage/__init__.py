@@ -1,1 +1,0 @@
-"""Reading and writing: JSON, tensors, tables and running text."""

@@ -1,0 +1,1 @@
+"""Post-training a model to use few attention edges."""

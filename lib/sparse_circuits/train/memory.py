@@ -1,0 +1,107 @@
+"""A model's size, from its configuration alone. No weights are downloaded."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ..errors import InputError
+from ..model.adapter import Adapter
+from ..model.families import describe
+from ..model.model import linear_flops
+from ..model.network import Network
+from ..model.sites import Tape
+from ..model.sources import KNOWN, adapter_folder, base_of, outline, resolve
+from .data import COMMON, TAIL, TOKENS_AT_ONCE
+from .loop import Options
+from .objective import TrainingGates
+from .recipe import Recipe
+
+
+def without_weights(model: str) -> Any:
+    """The transformers model of that name, or of an adapter's base, on the meta device."""
+    adapter = adapter_folder(model)
+    source, revision = resolve(*base_of(adapter)) if adapter else resolve(model)
+    if sizes := KNOWN.get(source, {}).get("sizes"):  # the paper preset is costed offline
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes))
+    return outline(source, revision)
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: int
+    blocks: int  # FLOP for one token
+    unembedding: int  # FLOP for one token
+
+    @classmethod
+    def of(cls, model: str) -> "Size":
+        hf = without_weights(model)
+        parameters = sum(p.numel() for p in hf.parameters())
+        return cls(parameters, linear_flops(hf), 2 * hf.get_output_embeddings().weight.numel())
+
+
+# An estimate of the memory that training needs on its device, without any weights.
+#
+# One step is run on the meta device, where tensors have shapes but no values, and what it keeps for
+# the backward pass is added up. So the estimate follows the model's family and the recipe.
+
+LOGIT_COPIES = 6  # of the student's and the teacher's, with the loss's terms and their gradient
+
+
+def _kept_for_backward(
+    network: Network, frozen: list[Tensor], recipe: Recipe, lengths: list[int]
+) -> int:
+    storages: dict[Any, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    for length, rows in Counter(lengths).items():
+        ids = torch.zeros(rows, length, dtype=torch.long, device="meta")
+        gates = TrainingGates(replace(recipe, gate="budget"), ids[:, 0], step=0)
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            network.hidden(ids, gate_logits=gates.read, open=gates.straight_through)
+    for weight in frozen:
+        storages.pop(weight.untyped_storage(), None)
+    return sum(storages.values())
+
+
+def _gathering(dense: Network, recipe: Recipe) -> int:
+    """Sampling's keys and values in float32, its logits, and the states that it returns."""
+    steps = min(recipe.pool, math.ceil(recipe.steps / recipe.passes))
+    projections = Tape()
+    dense.hidden(torch.zeros(1, 1, dtype=torch.long, device="meta"), projections=projections)
+    each_token = sum(p.k.numel() + p.v.numel() for p in projections.values()) + 2 * dense.width
+    peak = 0
+    for length, in_batch in Counter(recipe.lengths[: recipe.text_rows]).items():
+        rows = min(max(1, TOKENS_AT_ONCE // length), steps * in_batch)
+        peak = max(peak, 4 * rows * (length * each_token + 2 * len(dense.unembedding)))
+    return peak
+
+
+def training_bytes(model: str, recipe: Recipe, options: Options, dtype: torch.dtype) -> int:
+    """The peak on one device that trains alone: in a step, or while text is gathered."""
+    hf = without_weights(model).requires_grad_(False).to(dtype)
+    if (dense := describe(hf)) is None:
+        raise InputError(f"{model} is of no family that can be trained. See docs/api.md.")
+    with torch.device("meta"):
+        adapter = Adapter(dense, recipe.gate, recipe.gate_bias, recipe.rank)
+    weights, trained = list(hf.parameters()), list(adapter.parameters())
+    held = sum(p.nbytes for p in weights) + 4 * sum(p.nbytes for p in trained)  # with Adam's state
+
+    parts = min(options.accumulate, recipe.batch)
+    lengths, layers = recipe.lengths[::parts], len(dense.blocks)  # of the largest part's rows
+    state = 4 * dense.width  # of one token
+    kept = _kept_for_backward(adapter.attached(dense), weights + trained, recipe, lengths)
+    if options.recompute:
+        kept = kept // layers + layers * sum(lengths) * state
+    columns = min(len(dense.unembedding), COMMON + TAIL + sum(recipe.lengths) // 4)
+    logits = 4 * columns * (LOGIT_COPIES * sum(lengths) + 2 * dense.width)
+    teacher = recipe.batch * recipe.context * state
+    return held + max(kept + logits + teacher, _gathering(dense, recipe))

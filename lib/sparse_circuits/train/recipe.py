@@ -1,0 +1,131 @@
+"""A recipe: every setting that decides what one stage of training produces."""
+
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from ..checks import Count, Length, Number, Whole, refusing
+from ..errors import InputError, check_choice
+from ..model.adapter import Rank
+
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Steps = Annotated[Count, Field(le=10_000_000)]
+Rows = Annotated[Count, Field(le=65_536)]
+
+GATE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "budget": {"gate_bias": 3.0, "density": 0.003},
+    "paper": {"gate_bias": 10.0, "loss_gap": 0.1},
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    gate: Literal["budget", "paper"] = "budget"
+    gate_bias: Positive = 3.0  # b: where the budget gate starts, and the paper's gate stays
+    rank: Rank | None = 32  # of the LoRA; None fine-tunes the blocks' linear maps in full
+
+    density: Annotated[Number, Field(gt=0, lt=1)] | None = None  # aim for this, or
+    loss_gap: Annotated[Number, Field(ge=0)] | None = None  # nats above dense
+    steps: Steps = 2000
+    ramp: Share = 0.6  # of the steps, over which the density falls geometrically to its target
+    decay: Share = 0.4  # of the steps, at the end, over which the learning rates fall to 0
+
+    context: Length = 256  # tokens in a long row
+    short_context: Length = 64  # tokens in every other row, and over which `density` is counted
+    long_share: Share = 0.2  # of each batch's rows
+    late_budget: Positive = 1.5  # a later token's open attention edges, over an early one's
+    batch: Rows = 10  # rows in a step, over all processes
+    pool: Steps = 256  # steps whose text is gathered at a time
+    passes: Count = 2  # over each pool
+    temperature: Positive = 0.9  # of text sampled from the dense model
+    openings: Share = 0.0  # of sampled rows, which start from data/openings.json
+    own_rows: bool = False  # each passage of the user's text stays in a row of its own
+    emphasis: Share = 0.0  # a token's loss is weighted by its own size, to this power
+    rehearse: tuple[str, ...] = ()  # skills, from data/rehearsal
+    rehearsal_share: Share = 0.2  # of each batch
+    rehearsal_weight: Positive = 8.0  # of a rehearsed sentence's last token
+
+    rate: Positive = 1e-3  # learning rate of the weight updates
+    scalar_rate: Positive = 2e-2  # of the budget gate's alpha, b, c and gain
+    vector_rate: Positive = 3e-3  # of its u and v
+    seed: Whole = 0
+
+    @property
+    def rehearsal_rows(self) -> int:
+        return max(1, round(self.batch * self.rehearsal_share)) if self.rehearse else 0
+
+    @property
+    def text_rows(self) -> int:
+        return self.batch - self.rehearsal_rows
+
+    @property
+    def short(self) -> int:
+        """Tokens in a short row. The first this many of any row are its early tokens."""
+        return min(self.short_context, self.context)
+
+    @property
+    def long_rows(self) -> int:
+        if self.context == self.short:
+            return 0
+        return min(self.text_rows, max(1, round(self.batch * self.long_share)))
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of a batch's rows, in their order: long text, short text, and rehearsal."""
+        return [self.context] * self.long_rows + [self.short] * (self.batch - self.long_rows)
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * sum(self.lengths)
+
+
+def from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 of runs and recipes has rows of one length, which is 64 unless it is given."""
+    context = settings.get("context", 64)
+    return {"context": context, "short_context": context} | settings
+
+
+def make_recipe(settings: dict[str, Any], window: int = Recipe.context) -> Recipe:
+    """Check `settings`, and fill in the defaults of their gate and of a model with that window."""
+    for name in settings:
+        check_choice("training setting", name, [field.name for field in fields(Recipe)])
+    gate = settings.get("gate", "budget")
+    check_choice("gate", gate, GATE_DEFAULTS)
+    targets = [name for name in ("density", "loss_gap") if settings.get(name) is not None]
+    if len(targets) == 2:
+        raise InputError("Training aims for a density or for a loss_gap. Give only one of them.")
+    defaults: dict[str, Any] = GATE_DEFAULTS[gate] | {"context": min(Recipe.context, window)}
+    if targets:
+        defaults |= {"density": None, "loss_gap": None}
+    if gate == "paper" or targets == ["loss_gap"]:
+        # Next-token loss means little on text that was seen before, or sampled too cold.
+        defaults |= {"passes": 1, "temperature": 1.0}
+    if "rank" in settings and settings["rank"] is None:
+        defaults["rate"] = 1e-4  # a full matrix moves much further per step than a LoRA
+    given = dict(settings)
+    if isinstance(given.get("rehearse"), str):
+        given["rehearse"] = [given["rehearse"]]
+    with refusing("Training"):
+        recipe = Recipe(**(defaults | given))
+    if recipe.density is None and recipe.loss_gap is None:
+        raise InputError("The density or loss_gap is null. Give one a number, or leave both out.")
+    if recipe.text_rows < 1:
+        raise InputError("Rehearsal would fill the batch. Raise batch, or lower rehearsal_share.")
+    return recipe
+
+
+def recipe_after(earlier: dict[str, Any], settings: dict[str, Any], window: int) -> Recipe:
+    """The recipe of a stage that continues from the card or recipe `earlier`, if that has any."""
+    inherited = {name: earlier[name] for name in ("gate", "gate_bias", "rank") if earlier}
+    recipe = make_recipe(inherited | settings, window)
+    for name, before in inherited.items():
+        now = getattr(recipe, name)
+        if now != before and not (name == "rank" and now and before and now > before):
+            raise InputError(
+                f"The stage before has {name}={before!r}. A later stage can raise the rank, but "
+                "cannot lower it or change the gate."
+            )
+    return recipe

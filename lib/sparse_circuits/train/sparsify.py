@@ -1,0 +1,292 @@
+"""`sparsify`: one stage of post-training, in a folder that it can resume from."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, Field
+
+from .. import ranks
+from ..checks import Number, PathLike, checked, validated
+from ..errors import InputError, check_choice
+from ..files import DATA, check_version, read_json, staged, writable_folder, write_json
+from ..methods.parts import score_task
+from ..methods.quality import measure
+from ..model.adapter import (
+    CARD,
+    Adapter,
+    base_fingerprint,
+    load_adapter,
+    read_card,
+    save_adapter,
+    trained_length,
+)
+from ..model.load import check_loaded_as, load_model
+from ..model.model import Model
+from ..runtime import check_room, device_name, duration, matmul_flops, say
+from ..tables import read_texts
+from ..tasks.read import load_task
+from .data import POOL, Batches, rehearsal_skills
+from .folder import Origin, claim, find_origin, read_run, resumed_settings
+from .loop import CHECKPOINT, Options, State, earlier_log, make_optimiser, train
+from .objective import Controller
+from .recipe import Recipe, from_version_1, make_recipe, recipe_after
+
+VALIDATION_SEED = 1000
+MOST_MEASURED = 2048  # tokens in a row of a card's table, which the shipped text can always fill
+POOL_BYTES = 6  # for each number of a pool's states: in parts, joined, and as written
+Text = Iterable[str] | PathLike | None
+
+
+@checked
+def sparsify(
+    model: Any,
+    out: PathLike,
+    density: Number | None = None,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    **settings: Any,
+) -> Model:
+    """Post-train a dense model to use few attention edges, and return the saved sparse model.
+
+    `settings` are the fields of `Recipe` and of `Options`, and these: `init` is an adapter to
+    continue from, `text` replaces text sampled from the model, and `validation` replaces the text
+    that the model is measured on. The same call resumes a stopped run, and returns at once from
+    a finished one. A setting that such a call leaves out keeps its stored value.
+    """
+    if isinstance(model, Model):
+        check_loaded_as(model, device, dtype)
+    dense = model if isinstance(model, Model) else load_model(model, device=device, dtype=dtype)
+    settings |= {} if density is None else {"density": density}
+    folder = train_stage(dense, out, **settings)
+    if dense is model:
+        return load_model(folder, base=dense)
+    del dense  # so that the weights are never held twice
+    return load_model(folder, base=model, device=device, dtype=dtype)
+
+
+@torch.inference_mode(False)
+def train_stage(
+    dense: Model,
+    out: PathLike,
+    *,
+    init: PathLike | None = None,
+    text: Text = None,
+    validation: Text = None,
+    **settings: Any,
+) -> Path:
+    """`sparsify`, without loading the result."""
+    given = {name: settings.pop(name) for name in vars(Options()) if name in settings}
+    options = validated(Options, given, "Training")
+    if dense.is_sparse:
+        raise InputError(f"{dense.name} is already sparse. Give its dense model, and it as init.")
+    folder = Path(out).expanduser()
+    run = read_run(folder)
+    origin, start = find_origin(folder, run, init)
+    card = read_card(start) if start else {}
+    recipe = recipe_after(card, resumed_settings(run, settings), dense.window)
+    check_recipe(dense, recipe)
+    folder, network = writable_folder(folder), dense.network
+    texts = None if validation is None else list(read_texts(validation))
+
+    adapter = Adapter(network, recipe.gate, recipe.gate_bias, recipe.rank, recipe.seed)
+    if start:
+        adapter.continue_from(load_adapter(start, network))
+    batches = Batches(dense, recipe, text, folder, stage=origin.stage - 1)
+    identity = {
+        "base": base_fingerprint(network),
+        "dtype": str(network.unembedding.dtype).removeprefix("torch."),
+        "text": batches.text_digest,
+        **asdict(recipe),
+    }
+
+    def validate() -> dict[str, float]:
+        found = measure(_view(dense, adapter), texts)
+        return {"validation_loss": found.loss, "validation_density": found.density}
+
+    with claim(folder, run, json.loads(json.dumps(identity)), origin):
+        if not (folder / CARD).exists():
+            optimiser, log = (
+                make_optimiser(adapter, recipe),
+                earlier_log(start or folder, origin.stage),
+            )
+            state = State(adapter, optimiser, Controller.after(origin.earlier, recipe), log)
+            if start is None and (folder / CHECKPOINT).exists():
+                state.restore(folder)
+            elif start and ranks.is_first():
+                state.save(folder)  # from here on, the run does not need that adapter
+            _announce(dense, batches, len(state.log))
+            train(state, batches, folder, options, validate)
+            if ranks.is_first():
+                _save(dense, state, batches, folder, origin)
+            ranks.barrier()
+        if "quality" not in read_card(folder):
+            _complete_card(dense, folder, texts)
+    return folder
+
+
+def check_recipe(dense: Model, recipe: Recipe) -> None:
+    """Refuse what this model or machine cannot train."""
+    dense.check_window(recipe.context)
+    for skill in recipe.rehearse:
+        check_choice("skill to rehearse", skill, rehearsal_skills())
+    if recipe.batch < ranks.world()[1]:
+        raise InputError("There are more processes than rows in a batch. Raise batch.")
+    tokens = min(recipe.pool, math.ceil(recipe.steps / recipe.passes)) * sum(recipe.lengths)
+    needed = POOL_BYTES * tokens * dense.network.width
+    check_room("A pool of text", needed, torch.device("cpu"), "Lower pool or batch.")
+
+
+def training_flops(blocks: float, unembedding: float, recipe: Recipe, sampled: bool) -> float:
+    """Arithmetic of a whole run, from that of one token in the blocks and in the unembedding."""
+    learning = blocks * (3 if recipe.rank is None else 2.2)
+    teaching = (blocks + sampled * unembedding) / recipe.passes
+    return recipe.tokens * (learning + teaching + min(3 * unembedding, 0.15 * blocks))
+
+
+def _announce(dense: Model, batches: Batches, done: int) -> None:
+    recipe, unembedding, sampled = batches.recipe, batches.network.unembedding, batches.rows is None
+    flops = training_flops(dense.flops_per_token, 2 * unembedding.numel(), recipe, sampled)
+    rate = 0.6 * matmul_flops(dense.device, unembedding.dtype) * ranks.world()[1]
+    seconds = (1 - done / recipe.steps) * flops / rate
+    aim = f"{recipe.density:.2%} density" if recipe.density else f"a loss gap of {recipe.loss_gap}"
+    say(
+        f"Training {dense.name} with the {recipe.gate} gate towards {aim}: {recipe.steps:,} steps, "
+        f"{recipe.tokens:,} tokens in rows of up to {recipe.context}, "
+        f"{flops:.1e} FLOP. Estimated time: {duration(seconds)}."
+    )
+    if recipe.rehearse:
+        say(f"Rehearsing {', '.join(recipe.rehearse)}, which favours those tasks.")
+    if done:
+        say(f"Resuming after step {done:,}.")
+
+
+def _view(dense: Model, adapter: Adapter) -> Model:
+    """The sparse model, for measuring. It holds no second copy of the weights."""
+    network = adapter.attached(dense.network, trainable=False)
+    return replace(dense, name=f"Sparse {dense.name}", _network=network, context=None)
+
+
+def by_position(dense: Model, sparse: Model, texts: list[str] | None) -> list[dict[str, Any]]:
+    """A card's table of both losses, over the trained length and at least 256 tokens."""
+    trained = min(MOST_MEASURED, trained_length(sparse.card) or 0)
+    context = min(dense.window, max(Recipe.context, trained))
+    if texts:
+        context = max(len(dense.encode(text, most=context)) for text in texts)
+    ours, theirs = (measure(model, texts, context=context).spans() for model in (sparse, dense))
+    return ours.assign(dense_loss=theirs["loss"]).to_dict("records")
+
+
+def _complete_card(dense: Model, folder: Path, texts: list[str] | None) -> None:
+    """Measure the saved adapter: on text, and on rehearsed tasks' prompts that no figure uses."""
+    card = read_card(folder)
+    sparse = replace(_view(dense, load_adapter(folder, dense.network)), card=card)
+    quality: dict[str, Any] = measure(sparse, texts).summary()
+    quality["dense_loss"] = measure(dense, texts).loss
+    quality["text"] = "the shipped evaluation text" if texts is None else "the user's"
+    quality["by_position"] = by_position(dense, sparse, texts)
+    quality["accuracy"] = {
+        name: score_task(sparse, load_task(name, sparse, n=64, seed=VALIDATION_SEED)).accuracy
+        for name in card["rehearsed"]
+    }
+    say("Density {density:.2%}; loss {loss:.3f}, against {dense_loss:.3f} dense.".format(**quality))
+    card["quality"] = card["stages"][-1]["quality"] = quality
+    if ranks.is_first():
+        write_json(folder / CARD, card)
+        for name in (POOL, CHECKPOINT):
+            (folder / name).unlink(missing_ok=True)
+
+
+def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Origin) -> None:
+    recipe = batches.recipe
+    if dense.source is None:  # a model that came from memory has no other home
+        with staged(folder / "base") as scratch:
+            dense._hf.save_pretrained(scratch)
+            dense.tokenizer.save_pretrained(scratch)
+    hardware, processes = device_name(dense.device), ranks.world()[1]
+    stage = {
+        "number": origin.stage,
+        "init": origin.init,
+        "recipe": asdict(recipe),
+        "longest": batches.longest(),
+        "text": batches.text_digest or "sampled from the dense model",
+        "tokens": recipe.tokens,
+        "seconds": round(sum(row["seconds"] for row in state.log)),
+        "hardware": f"{hardware}, in each of {processes} processes" if processes > 1 else hardware,
+        "log_multiplier": state.controller.integral,
+        "log_late_weight": state.controller.late_integral,
+    }
+    stages = [*origin.earlier, stage]
+    card = {
+        "base": {
+            "source": dense.source or "base",
+            "revision": dense.revision,
+            "fingerprint": base_fingerprint(dense.network),
+        },
+        "gate": recipe.gate,
+        "gate_bias": recipe.gate_bias,
+        "rank": recipe.rank,
+        "seed": recipe.seed,
+        "tokens_seen": sum(stage["tokens"] for stage in stages),
+        "rehearsed": sorted({skill for stage in stages for skill in stage["recipe"]["rehearse"]}),
+        "stages": stages,
+    }
+    save_adapter(folder, state.adapter, card)
+
+
+# Recipes of several stages, each continuing from the adapter before it.
+
+VERSION = 2
+
+
+class _File(BaseModel):
+    shared: dict[str, Any]
+    stages: list[dict[str, Any]] = Field(min_length=1)
+    options: Options = Options()
+
+
+def read_stages(recipe: str) -> dict[str, Any]:
+    """A shipped recipe, or a file like them, with its shared settings put into every stage."""
+    path = Path(recipe)
+    if not path.suffix:
+        check_choice(
+            "recipe (or file)", recipe, [p.stem for p in (DATA / "recipes").glob("*.json")]
+        )
+        path = DATA / "recipes" / f"{recipe}.json"
+    record = read_json(path)
+    check_version(record, VERSION, path)
+    validated(_File, record, path)
+    record["stages"] = [record["shared"] | stage for stage in record["stages"]]
+    if record["version"] == 1:
+        record["stages"] = [from_version_1(stage) for stage in record["stages"]]
+    for stage in record["stages"]:
+        make_recipe(stage)
+    for name in record.setdefault("options", {}):
+        check_choice("option of a recipe", name, vars(Options()))
+    return record
+
+
+def train_stages(
+    dense: Model, record: dict[str, Any], out: PathLike, init: PathLike | None, **options: Any
+) -> Path:
+    """Train into `out/stage-1`, `out/stage-2` and so on. Returns the last stage's folder."""
+    earlier: dict[str, Any] = {}
+    for number, settings in enumerate(record["stages"], 1):  # refuse any before the first trains
+        folder = Path(out) / f"stage-{number}"
+        run = read_run(folder)
+        if number == 1 and (start := find_origin(folder, run, init)[1]):
+            earlier = read_card(start)
+        recipe = recipe_after(earlier, resumed_settings(run, settings), dense.window)
+        check_recipe(dense, recipe)
+        earlier = asdict(recipe)
+    for number, settings in enumerate(record["stages"], 1):
+        folder = Path(out) / f"stage-{number}"
+        init = train_stage(dense, folder, init=init, **record["options"] | options, **settings)
+    if "runs_tried" in record and ranks.is_first():
+        write_json(folder / CARD, read_card(folder) | {"runs_tried": record["runs_tried"]})
+    return folder

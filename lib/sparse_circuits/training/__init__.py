@@ -1,1 +1,0 @@
-"""Post-training a dense model until it uses few attention edges."""
