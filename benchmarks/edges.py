@@ -18,8 +18,8 @@ import torch
 import sparse_circuits as sc
 from sparse_circuits.methods import learned
 from sparse_circuits.methods.attribution import START_PAIRS, STEPS
-from sparse_circuits.methods.edges import source_ablation, wiring_of
-from sparse_circuits.model.kernels import packed
+from sparse_circuits.methods.edges import wiring_of
+from sparse_circuits.methods.experiment import Experiment
 from timing import against_peak, ioi_of_length, save
 
 MODEL = sc.load_model("gpt2")
@@ -36,7 +36,7 @@ def gradients() -> dict[str, Any]:
     tokens, exact = task.changed * len(task), sc.attribute_edges(MODEL, task, "eap")
     eap_ig, _ = against_peak(lambda: sc.attribute_edges(MODEL, task), tokens * EAP_IG)
 
-    batches = learned.Batches(packed(MODEL.network), source_ablation(MODEL, task, "corrupt"), 0)
+    batches = learned.Batches(Experiment(MODEL, task), 0)
     bases, kept = [batches[update] for update in range(20)], exact.top(SIZE).kept
     learned.mask_gradient(bases[0], kept)  # packs the weights, once for a whole fit
     flops = len(bases) * learned.PAIRS * task.changed * UPDATE

@@ -8,15 +8,15 @@ import pytest
 import sparse_circuits as sc
 import tiny
 from sparse_circuits import cache as chunks
-from sparse_circuits.methods import heads as effects
-from sparse_circuits.methods.quality import with_threshold
+from sparse_circuits.methods.controls import with_threshold
+from sparse_circuits.methods.nodes import Heads
 
 
 @pytest.fixture
 def recorded(monkeypatch):
     """The pairs that were really run."""
-    pairs, record = [], effects.record
-    monkeypatch.setattr(effects, "record", lambda n, t, p: (pairs.extend(p), record(n, t, p))[1])
+    pairs, record = [], Heads.record
+    monkeypatch.setattr(Heads, "record", lambda e, p: (pairs.extend(p), record(e, p))[1])
     return pairs
 
 

@@ -12,7 +12,7 @@ import tiny
 from sparse_circuits.methods import edges
 from sparse_circuits.methods.circuit import Wiring
 from sparse_circuits.methods.parts import geometric
-from sparse_circuits.model.block import Layout
+from sparse_circuits.model.attention import Layout
 from sparse_circuits.model.sites import Sites
 
 CASES = [(family, gate) for family in tiny.FAMILIES for gate in (None, "budget")]
@@ -34,7 +34,7 @@ def run_graph(model, pair, embedded, change, held=None):
                 block.project(resid + change(f"{name}<{x}>", outputs), rotation) for x in "qkv"
             )
             inputs = q._replace(k=k.k, key_term=k.key_term, v=v.v)
-            hold = Sites({"open": lambda _, now, n=name: held.setdefault(n, now)}, layer)
+            hold = Sites({"open": [lambda _, now, n=name: held.setdefault(n, now)]}, layer)
             z = block.attend(inputs, layout, hold)
             written[name] = z[:, :, head] @ block.w_out[head]
         mid = mid + sum(written.values())
@@ -60,7 +60,7 @@ def test_scores_match_finite_differences(family, gate):
         frame = sc.attribute_edges(model, task, method, steps=2).to_frame()
         kinds = frame["destination"].str[-2:].where(frame["destination"].str[0] != "m", "mlp")
         for source, destination, score in frame.groupby(kinds).nth(1).itertuples(index=False):
-            slopes = []
+            grads = []
             for pair in task.pairs:
                 clean, corrupt = embeddings(model, pair)
                 first, second = (
@@ -68,7 +68,7 @@ def test_scores_match_finite_differences(family, gate):
                 )
                 for fraction in fractions:
                     start, ends = corrupt + fraction * (clean - corrupt), []
-                    held = {}  # a gate that tips makes a jump, not a slope
+                    held = {}  # a gate that tips makes a jump, not a grad
                     run_graph(model, pair, start, lambda *_: 0, held)
                     for nudge in (step * (first - second), step * (second - first)):
                         ends.append(
@@ -80,8 +80,8 @@ def test_scores_match_finite_differences(family, gate):
                                 held,
                             )[0]
                         )
-                    slopes.append((ends[0] - ends[1]) / (2 * step))
-            assert score == pytest.approx(np.mean(slopes), abs=1e-3)
+                    grads.append((ends[0] - ends[1]) / (2 * step))
+            assert score == pytest.approx(np.mean(grads), abs=1e-3)
             assert abs(score) > 1e-2
 
 
@@ -206,7 +206,7 @@ def test_compare_counts_circuit_edges(ranking, tmp_path):
     curve, scores = result.sparse, sc.score_task(sparse, task)
     assert curve.x[np.argmax(curve.mean >= 0.9)] <= result.counts[1] <= curve.needed(lasting=True)
     assert curve.needed(lasting=True) == curve.x[np.flatnonzero(curve.mean < 0.9)[-1] + 1]
-    assert curve.mean[[0, -1]] == pytest.approx([0, 1], abs=1e-6)
+    assert curve.gains == pytest.approx(scores.clean - scores.corrupt, abs=1e-6)
 
     n = geometric(curve.x[-1], 6)[-2]
     circuits = [sc.attribute_edges(sparse, fit_on or task[i]).top(int(n)) for i in range(3)]

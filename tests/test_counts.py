@@ -78,7 +78,7 @@ def test_curves_of_other_tasks_or_other_thresholds_are_not_compared():
     for second in (other, sc.explained_effect(model, replace(task[:2], metric="kl"))):
         with pytest.raises(sc.InputError, match="different prompts, metrics"):
             first.against(second, "t")
-    assert first.against(first, "t", 0.5).ratio == 1
+    assert first.against(first, "t", 0.5).counts[0] == first.needed(0.5)
 
     coarse = replace(curve_of([[0, 0.2, 0.89, 0.91, 1]], x=[0, 5, 50, 51, 99]), threshold=0.9)
     assert coarse.against(coarse, "t").counts == [51, 51]
@@ -96,3 +96,26 @@ def test_a_shared_ranking_never_sees_the_judged_prompts(over):
         sc.compare(model, model, task, fit_on=task, **options)
     whole, rest = (sc.compare(model, model, task[0], fit_on=t, **options) for t in (task, task[1:]))
     assert whole.dense.mean.tolist() == rest.dense.mean.tolist()
+
+
+@pytest.mark.parametrize("over", ["heads", "attention-edges", "circuit-edges"])
+def test_every_kind_of_part_takes_the_signed_and_the_random_ranking(over):
+    model, task = tiny.planted()
+    signed, first, again, other = (
+        sc.compare(model, model, task, over=over, ranking=ranking, seed=seed).dense
+        for ranking, seed in (("signed", 0), ("random", 0), ("random", 0), ("random", 1))
+    )
+    assert signed.needed() == (4 if over == "circuit-edges" else 2) < first.needed()
+    assert first.mean.tolist() == again.mean.tolist() != other.mean.tolist()
+
+
+def test_circuit_edges_take_each_method():
+    model, task = tiny.load(), tiny.task(tiny.load())
+    options = {"over": "circuit-edges", "method": "eap", "grid": 4}
+    curve = sc.compare(model, model, task[0], **options).dense
+    circuit = sc.attribute_edges(model, task[0], "eap").top(int(curve.n[-2]))
+    assert curve.mean[-2] == pytest.approx(
+        sc.evaluate_circuit(model, task[0], circuit).faithfulness
+    )
+    with pytest.raises(sc.InputError, match="needs other prompts"):
+        sc.compare(model, model, task, **options | {"method": "learned"})

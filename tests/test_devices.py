@@ -18,13 +18,13 @@ import tiny
 from sparse_circuits import doctor
 from sparse_circuits.cli import main
 from sparse_circuits.methods import attribution, replay
-from sparse_circuits.methods.edges import Baselines, MaskedRun
+from sparse_circuits.methods.edges import CircuitEdges, MaskedRun
+from sparse_circuits.methods.experiment import Experiment
 from sparse_circuits.model.adapter import Adapter
 from sparse_circuits.model.families import describe
 from sparse_circuits.model.gates import soft_gradients
 from sparse_circuits.model.network import sample
 from sparse_circuits.model.sites import Tape
-from sparse_circuits.run import Ablation
 from sparse_circuits.runtime import pick_device
 from sparse_circuits.tables import read_texts
 from sparse_circuits.train import data
@@ -68,19 +68,20 @@ def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family,
     if gated:
         network = network.with_gates(Adapter(network, "budget", 1.0, 2).gates)
     task = tiny.task(tiny.load())
+    experiment = Experiment(tiny.load(), task)
+    experiment.engine = network
     ids = torch.tensor([task.pairs[0].clean], device="meta")
-    projections, z = Tape(), Tape()
-    network.hidden(ids, projections=projections, z=z)
-    base = replay.Recording(ids[0], [p.at(0) for p in projections.values()], z.stack()[:, 0])
+    network.hidden(ids, {"projections": (projections := Tape()), "z": (z := Tape())})
+    recorded = ids[0], [each.at(0) for each in projections.values()], z.stack()[:, 0]
     masks = np.eye(12, dtype=bool).reshape(12, 3, 4)
-    baselines = Baselines(network, task.pairs, Ablation("corrupt", tiny.load(), task, None))
-    scores = attribution._score_batch(baselines, torch.ones(2, device="meta"))
-    run = MaskedRun(baselines, scores.detach())
-    loss = run.states(**soft_gradients()).sum()
+    edges = CircuitEdges(experiment, task.pairs)
+    scores = attribution._score_batch(edges, torch.ones(2, device="meta"))
+    run = MaskedRun(edges, scores.detach())
+    loss = run.states(soft_gradients()).sum()
     outputs = [
-        replay.replay(network, base, base.z, np.ones((3, ids.shape[1], 4), bool), masks),
+        replay.replay(network, *recorded, np.ones((3, ids.shape[1], 4), bool), masks),
         scores,
-        MaskedRun(baselines, scores).states(),
+        MaskedRun(edges, scores).states(),
         run.gradient(loss),
         sample(network, ids, 20, 1.0, torch.Generator())[1],
     ]
@@ -232,7 +233,7 @@ def test_free_memory_decides_neither_the_parts_of_an_attribution_nor_their_keys(
     model = tiny.load()
     task = sc.load_task("ioi", model, 23)
     for size in (3, 50):
-        monkeypatch.setattr(attribution, "pairs_at_once", lambda *_, size=size: size)
+        monkeypatch.setattr(CircuitEdges, "chunk", lambda *_, size=size: size)
         sc.attribute_edges(model, task, "eap", cache=tmp_path)
         assert len(list(tmp_path.iterdir())) == 2
 
@@ -246,13 +247,14 @@ def test_the_doctor_passes_on_a_bare_image():
     )
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     table = subprocess.check_output([sys.executable, "-c", program], env=offline, text=True)
-    assert (table.count("ok (error"), table.count("skipped: no")) == (24, 2)
+    assert (table.count("ok (error"), table.count("skipped: no")) == (28, 2)
+    assert "error 0e+00" not in table.splitlines()[1]  # float32 is not compared with itself
 
 
 def test_the_doctor_notices_a_wrong_number_and_a_crash(monkeypatch, capsys):
     checks = {
-        "wrong": lambda m, t: m._hf.dtype.itemsize**3,
-        "crash": lambda m, t: 1 / (m._hf.dtype.itemsize - 2),
+        "wrong": ("a number", lambda m, t: m._hf.dtype.itemsize**3),
+        "crash": ("another", lambda m, t: 1 / (m._hf.dtype.itemsize - 2)),
     }
     monkeypatch.setattr(doctor, "ON_ANY", {})
     monkeypatch.setattr(doctor, "ON_DENSE", checks)
@@ -268,4 +270,4 @@ def test_the_whole_doctor_passes(processes):
     table = subprocess.check_output(
         [*tiny.launcher(processes), "doctor", "--device", "cpu"], text=True
     )
-    assert table.count("ok (error") == 26
+    assert table.count("ok (error") == 30

@@ -7,7 +7,7 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.methods import weights as statistics
-from sparse_circuits.model import kernels
+from sparse_circuits.model import argmax
 
 
 def direct(model, layer, head, first_mlp=True):
@@ -66,7 +66,7 @@ def test_float32_gives_the_same_statistics():
 def test_tiles_of_any_size_find_the_argmax(monkeypatch, seed, screen):
     """Whole numbers multiply exactly in float32. Many scores tie, or differ by less than a
     bfloat16 can show."""
-    monkeypatch.setattr(kernels, "has_fast_bf16", lambda device: screen)
+    monkeypatch.setattr(argmax, "has_fast_bf16", lambda device: screen)
     rng, large = np.random.default_rng(seed), 500 * (seed % 3)
     shapes = [(rng.integers(1, 200), 5) for _ in "st"]
     sources, targets = (
@@ -74,7 +74,7 @@ def test_tiles_of_any_size_find_the_argmax(monkeypatch, seed, screen):
         for s in shapes
     )
     tile = tuple(rng.integers(1, 70, 2).tolist())
-    assert torch.equal(kernels.top_targets(sources, targets, tile), (sources @ targets.T).argmax(1))
+    assert torch.equal(argmax.top_targets(sources, targets, tile), (sources @ targets.T).argmax(1))
 
 
 def test_a_stopped_run_resumes_at_the_next_head(tmp_path, monkeypatch):

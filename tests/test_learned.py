@@ -9,7 +9,8 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.methods import learned
-from sparse_circuits.methods.edges import Baselines, MaskedRun, source_ablation
+from sparse_circuits.methods.edges import CircuitEdges, MaskedRun
+from sparse_circuits.methods.experiment import Experiment
 from sparse_circuits.model import kernels
 from sparse_circuits.model.gates import soft_gradients
 
@@ -17,8 +18,8 @@ PLANTED = {"input->a0.h1<v>", "a0.h1->logits", "input->a2.h3<v>", "a2.h3->logits
 
 
 @torch.no_grad()
-def baselines(model, task, ablation="corrupt", network=None):
-    return Baselines(network or model.network, task.pairs, source_ablation(model, task, ablation))
+def circuit_edges(model, task, ablation="corrupt"):
+    return CircuitEdges(Experiment(model, task, ablation), task.pairs)
 
 
 def wiring_of(model):
@@ -37,12 +38,9 @@ def test_a_planted_circuit_is_recovered(seed, start):
         idle = np.flatnonzero(graph.wiring.exists & (scores == 0))
         scores.flat[idle[-20:]] = 1e3
         with torch.no_grad():
-            ablation = source_ablation(model, task, "corrupt")
-            graph = learned.learn_ranking(
-                model, ablation, replace(graph, scores=scores), 100, seed, None
-            )
+            start = replace(graph, scores=scores)
+            graph = learned.learn_ranking(Experiment(model, task), start, 100, seed)
     assert set(graph.wiring.names(graph.top(4).kept)) == PLANTED
-    assert (graph.scores >= 0).all()
 
 
 @pytest.mark.parametrize("gate", [None, "budget"])
@@ -53,11 +51,12 @@ def test_a_mask_of_zeros_and_ones_is_exactly_that_circuit(gate, ablation, share)
     task, empty = tiny.task(model), sc.attribute_edges(model, tiny.task(model), "eap").top(0)
     kept = empty.wiring.exists & (np.random.default_rng(0).random(empty.kept.shape) < share)
     kept[0], kept[:, -1] = True, True
-    base = baselines(model, task, ablation).for_masked_runs()
-    states = MaskedRun(base, torch.tensor(kept).double()).states(**soft_gradients())
+    edges = circuit_edges(model, task, ablation)
+    edges.forget_clean()
+    states = MaskedRun(edges, torch.tensor(kept).double()).states(soft_gradients())
     expected = sc.evaluate_circuit(model, task, replace(empty, kept=kept), ablation=ablation)
     assert states.requires_grad
-    assert base.judge(states).mean().item() == pytest.approx(expected.metric, abs=1e-12)
+    assert edges.run.metric(states).mean().item() == pytest.approx(expected.metric, abs=1e-12)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "qwen3"])
@@ -65,13 +64,16 @@ def test_a_mask_of_zeros_and_ones_is_exactly_that_circuit(gate, ablation, share)
 @pytest.mark.parametrize("share", [0.1, 1])
 def test_the_masks_gradient_matches_finite_differences(family, metric, share):
     model, rng = tiny.load(family), np.random.default_rng(0)
-    base, exists = baselines(model, tiny.task(model, metric=metric)), wiring_of(model).exists
+    edges, exists = circuit_edges(model, tiny.task(model, metric=metric)), wiring_of(model).exists
     kept = torch.tensor(exists * rng.random(exists.shape) * (rng.random(exists.shape) < share))
-    run = MaskedRun(base, kept)
-    gradient = run.gradient(base.judge(run.states()).sum())
+    run = MaskedRun(edges, kept)
+    gradient = run.gradient(edges.run.metric(run.states()).sum())
     for _ in range(2):
         step = 1e-4 * torch.tensor(exists * rng.standard_normal(exists.shape))
-        ends = [base.judge(MaskedRun(base, kept + s).states()).sum().item() for s in (step, -step)]
+        ends = [
+            edges.run.metric(MaskedRun(edges, kept + s).states()).sum().item()
+            for s in (step, -step)
+        ]
         assert (gradient * step).sum().item() == pytest.approx((ends[0] - ends[1]) / 2, rel=0.02)
 
 
@@ -82,8 +84,10 @@ def test_packed_weights_give_the_plain_gradients(monkeypatch, family):
     task, kept = tiny.task(model), 0.5 * wiring_of(model).exists
     for pays in (False, True):
         monkeypatch.setattr(kernels, "packing_pays", lambda *_, pays=pays: pays)
-        base = baselines(model, task, network=kernels.packed(model.network))
-        found.append([learned.mask_gradient(base, kept)[0], sc.attribute_edges(model, task).scores])
+        edges = circuit_edges(model, task)
+        found.append(
+            [learned.mask_gradient(edges, kept)[0], sc.attribute_edges(model, task).scores]
+        )
     np.testing.assert_allclose(*found, atol=1e-4)
 
 

@@ -47,7 +47,9 @@ def test_a_mixed_batch_is_read_as_its_rows_are_alone(tmp_path, text):
     for ids, teacher, length in zip(batch.ids, batch.teacher, recipe.lengths, strict=True):
         states = model.network.hidden(ids[None, :length])[0]
         torch.testing.assert_close(teacher[:length], states, atol=5e-3, rtol=0)
-        adapter.attached(model.network).hidden(ids[None, :length], pattern=(patterns := Tape()))
+        adapter.attached(model.network).hidden(
+            ids[None, :length], {"pattern": (patterns := Tape())}
+        )
         opened = patterns.stack().count_nonzero((0, 1, 2, 4))
         early, late = early + opened[:16].sum().item(), late + opened[16:].sum().item()
     assert reading.density == pytest.approx(early / (4 * 12 * 16 * 17 / 2))

@@ -9,8 +9,8 @@ import torch
 
 import sparse_circuits as sc
 import tiny
+from sparse_circuits.methods.controls import with_threshold
 from sparse_circuits.methods.links import trace_links
-from sparse_circuits.methods.quality import with_threshold
 
 PROMPT = "The key near the old gate is"
 
@@ -20,7 +20,8 @@ class FrozenByHand:
 
     def __init__(self, model, ids):
         self.blocks, self.seen = model.network.blocks, {}
-        modules = [m for b in self.blocks for m in (b.norm1, b.norm2, b.maps["down"])]
+        norms = [(b.norm1, b.norm2, b.after_attention, b.after_mlp) for b in self.blocks]
+        modules = [*filter(None, sum(norms, ())), *(b.maps["down"] for b in self.blocks)]
         hooks = [
             m.register_forward_hook(lambda m, x, y: self.seen.update({m: (x[0][0], y[0])}))
             for m in modules
@@ -30,6 +31,8 @@ class FrozenByHand:
             hook.remove()
 
     def norm(self, module, x):
+        if module is None:
+            return x
         centred = (
             (lambda v: v)
             if "RMS" in type(module).__name__
@@ -45,14 +48,14 @@ class FrozenByHand:
             x = self.norm(block.norm1, resid)
             v = block.per_head(lambda linear, x=x: linear(x))[2]
             z = [patterns[layer, h] @ v[:, h * v.shape[1] // tiny.HEADS] for h in range(tiny.HEADS)]
-            mid = resid + block.maps["out"](torch.cat(z, -1))
+            mid = resid + self.norm(block.after_attention, block.maps["out"](torch.cat(z, -1)))
             if layer == target[0]:
                 x = self.norm(block.norm2, resid if block.parallel else mid)
                 return block.maps.get("gate", block.maps["up"])(x)[-1, target[1]].item()
             neurons = self.seen[block.maps["down"]][0].clone()
             if layer == source[0]:
                 neurons[source[1], source[2]] *= factor
-            resid = mid + block.maps["down"](neurons)
+            resid = mid + self.norm(block.after_mlp, block.maps["down"](neurons))
 
     def w(self, patterns, source, target):
         return self.preactivation(patterns, source, target, 1) - self.preactivation(
@@ -61,11 +64,11 @@ class FrozenByHand:
 
 
 @pytest.mark.parametrize("gate", [None, "budget"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_shares_match_finite_differences(family, gate):
     model = tiny.load(family, gate)
     ids = torch.tensor(model.encode(PROMPT))
-    sources, targets, strengths, shares = trace_links(model.network, ids)
+    sources, targets, strengths, shares = trace_links(model, ids)
     shares = torch.stack(list(shares))
     frozen, rng = FrozenByHand(model, ids), np.random.default_rng(0)
     assert len(sources) == 12
@@ -92,20 +95,20 @@ def test_targets_are_the_neurons_that_move_the_top_logit_most():
     ids, neurons = torch.tensor(model.encode(PROMPT)), []
     for layer in hf.transformer.h:
         layer.mlp.act.register_forward_hook(lambda _, __, output: neurons.append(output))
-    slopes = torch.autograd.grad(hf(ids[None]).logits[0, -1].max(), neurons)
-    importance = (torch.cat(neurons) * torch.cat(slopes))[1:, -1].abs()
+    grads = torch.autograd.grad(hf(ids[None]).logits[0, -1].max(), neurons)
+    importance = (torch.cat(neurons) * torch.cat(grads))[1:, -1].abs()
     expected = [
         divmod(i + importance.shape[1], importance.shape[1])
         for i in importance.flatten().topk(4).indices.tolist()
     ]
-    assert trace_links(model.network, ids)[1][::3].tolist() == [list(pair) for pair in expected]
+    assert trace_links(model, ids)[1][::3].tolist() == [list(pair) for pair in expected]
 
 
 def test_curves_are_sorted_cumulative_shares(tmp_path):
     model, prompts = tiny.load("llama"), [PROMPT, tiny.ROWS[0][0]]
     sc.mediation(model, prompts, cache=tmp_path)
     mass = sc.mediation(model, prompts, cache=tmp_path)
-    c = next(trace_links(model.network, torch.tensor(model.encode(PROMPT)))[3]).abs()
+    c = next(trace_links(model, torch.tensor(model.encode(PROMPT)))[3]).abs()
     for curve, parts in ((mass.edges, c), (mass.heads, c.sum((2, 3)))):
         expected = (parts.flatten().sort(descending=True).values.cumsum(0) / c.sum()).numpy()
         shown = min(len(expected), len(curve.x))

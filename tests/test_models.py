@@ -8,8 +8,8 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits import runtime
-from sparse_circuits.methods.quality import noise_control, random_control, threshold_control
-from sparse_circuits.model.block import Layout
+from sparse_circuits.methods.controls import noise_control, random_control, threshold_control
+from sparse_circuits.model.attention import Layout
 from sparse_circuits.model.network import sample
 from sparse_circuits.tables import read_texts
 
@@ -100,7 +100,7 @@ def test_sampling_and_packing_give_the_plain_states(family):
     network = tiny.load(family, "budget").network
     ids, states = sample(network, IDS[:, :3], 9, 1.0, torch.Generator().manual_seed(0))
     torch.testing.assert_close(states, network.hidden(ids))
-    packed = network.hidden(ids.view(1, -1), Layout.packed(torch.arange(9).repeat(1, 2)))
+    packed = network.hidden(ids.view(1, -1), layout=Layout.joined(torch.arange(9).repeat(1, 2)))
     torch.testing.assert_close(packed.view_as(states), states)
 
 

@@ -15,7 +15,14 @@ from sparse_circuits.files import NOTEBOOKS
 from sparse_circuits.notebook import plan as parameters
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
-LONG = ("circuits", "mechanism", "rankings", "robustness", "sparsify")  # papermill runs each too
+LONG = (
+    "circuits",
+    "interventions",
+    "mechanism",
+    "rankings",
+    "robustness",
+    "sparsify",
+)  # papermill runs each too
 MECHANISM = tiny.swapped(tiny.RECORDS[2]) | {"n_prompts": 3, "force": True}
 MECHANISM["letters"] = ["apple", "tiger", "cloud", "paper", "engine"]
 
@@ -31,6 +38,14 @@ def figures(names, out, preset="quick", **values):
 
 def written(out, name):
     return {path.suffix for path in out.glob(f"{name}.*")}
+
+
+def assert_the_hand_agrees(notebook):
+    """A notebook builds its method by hand, and says what that and the library give."""
+    said = re.findall(r'"By hand: (\S+)\. The library: (\S+)\."', notebook.read_text())
+    assert said
+    for by_hand, library in said:
+        assert float(by_hand) == pytest.approx(float(library), rel=2e-3, abs=1e-4)
 
 
 def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_path):
@@ -51,6 +66,7 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     assert figures([], out, "paper", **values) == 0
     for name in parameters.FIGURES:
         assert written(out, name) == {".png", ".pdf", ".csv", ".json", ".ipynb", ".html"}
+        assert_the_hand_agrees(out / f"{name}.ipynb")
         cells = nbformat.read(out / f"{name}.ipynb", 4).cells
         assert not any(cell.source.endswith("\n") for cell in cells if cell.cell_type == "code")
 
@@ -80,13 +96,16 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
         ("circuits", {"n_prompts": 2, "force": True, "tasks": "ioi", "method": "learned"} | MASK),
         ("rankings", {"n_prompts": 2, "force": True, "tasks": "ioi", "grid": 4}),
         ("sparsify", {"steps": 2, "n_prompts": 2, "length": 100}),
+        ("interventions", {"n_prompts": 2}),
         ("mechanism", MECHANISM | {"letters": ",".join(MECHANISM["letters"])}),
     ],
 )
 def test_the_other_notebooks_run(folders, tmp_path, name, values):
     assert figures([name], tmp_path, dense=folders[0], sparse=folders[1], **values) == 0
     assert written(tmp_path, name) >= {".csv", ".ipynb", ".html"}
-    if name != "sparsify":
+    if name != "mechanism":
+        assert_the_hand_agrees(tmp_path / f"{name}.ipynb")
+    if name not in ("sparsify", "interventions"):
         assert list(verify.failures(tmp_path, seed=0)) == []
 
 
@@ -97,6 +116,7 @@ def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path)
     assert figures(["robustness"], tmp_path, n_prompts=2, **values) == 0
     table = pd.read_csv(tmp_path / "robustness.csv").set_index(["factor", "choice"])
     assert len(table) == 23
+    assert_the_hand_agrees(tmp_path / "robustness.ipynb")
     assert list(verify.failures(tmp_path, seed=0)) == []
     models = [sc.load_model(folder, device="cpu") for folder in folders]
     task = sc.load_task("ioi", models[0], n=2)
@@ -216,9 +236,10 @@ def test_every_cell_can_be_run_twice(folders, tmp_path, name):
     values |= {"n_prompts": 2, "steps": 2, "length": 100, "device": "cpu", "tasks": ["ioi"]}
     values |= {"out": str(tmp_path), "cache": str(tmp_path / "cache")}
     values |= MASK | {"grid": 4} | (TOY if name == "addition" else {})
-    tiny.run_cells(NOTEBOOKS / f"{name}.ipynb", values, times=2)
+    variables = tiny.run_cells(NOTEBOOKS / f"{name}.ipynb", values, times=2)
     if name == "addition":
         scores = pd.read_csv(tmp_path / "addition.csv")
+        assert variables["by_hand"] == pytest.approx(variables["library"], abs=1e-3)
         assert scores["model"].tolist() == ["toy", "Sparse toy"]
         assert scores["loss"].max() < 2  # a guess at each digit would cost 2.3
         assert list(verify.failures(tmp_path, seed=None)) == []

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import nbformat
@@ -174,4 +175,4 @@ def test_one_prompt_can_be_paired_like_many():
     model, task = tiny.planted()
     trace = sc.trace(model, task[0])
     assert trace.paired(trace) == [[trace, trace]]
-    assert trace.against(trace)["ratio"] == 1
+    assert trace.against(replace(trace, edges=trace.edges[:1]))["ratio"] == 2

@@ -7,8 +7,10 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.methods import replay
-from sparse_circuits.methods.heads import Patcher, order_heads
-from sparse_circuits.methods.quality import with_threshold
+from sparse_circuits.methods.controls import with_threshold
+from sparse_circuits.methods.experiment import Experiment
+from sparse_circuits.methods.heads import order_heads
+from sparse_circuits.methods.nodes import Heads
 from sparse_circuits.model import kernels
 
 EXACT = {"atol": 2e-5, "rtol": 0}  # transformers takes some softmaxes and norms in float32
@@ -40,11 +42,11 @@ def test_any_masks_give_the_plain_result(seed):
     model = with_threshold(model, 0.45) if seed % 2 else tiny.gated(model, "paper", seed)
     task = tiny.task(model, bos=seed < 3, metric=["logit-diff", "prob-diff"][seed % 2])
     masks = rng.random((20, tiny.LAYERS * tiny.HEADS)) < rng.random((20, 1)) ** 2
-    results = []
+    sets, results = [np.flatnonzero(~mask) for mask in masks], []
     for plain in (False, True):
-        ablation = ["corrupt", "mean", "zero"][seed % 3]
-        patcher = Patcher(model, task, ablation=ablation, plain=plain)
-        results.append(patcher.map("", lambda r, _, p=patcher: {"m": p.run(r, masks)}))
+        experiment = Experiment(model, task, ["corrupt", "mean", "zero"][seed % 3], plain=plain)
+        with torch.no_grad():
+            results.append(Heads.map(experiment, "", lambda heads, _: {"m": heads.metrics(sets)}))
     for fast, plain in zip(*results, strict=True):
         np.testing.assert_allclose(fast["m"], plain["m"], **EXACT)
 
@@ -97,7 +99,7 @@ def test_a_planted_circuit_is_found(ranking):
     assert curve.mean[1] == pytest.approx(0.5, abs=0.02)
     assert sorted(curve.heads().to_numpy().tolist()) == [[0, 1, 1.0], [2, 3, 1.0]]
     assert curve.share == pytest.approx(1)
-    assert (curve.scores.accuracy, curve.doubts) == (1, [])
+    assert (curve.scores.accuracy, curve.warnings) == (1, [])
     assert np.count_nonzero(sc.patch_heads(model, task).values) == 2 * len(task)
 
 
@@ -167,7 +169,11 @@ def test_other_architectures_take_the_plain_path(capsys):
     np.testing.assert_allclose(
         curve.scores.clean, sc.score_task(model, tiny.task(model)).clean, atol=1e-4
     )
-    assert curve.mean[-1] == pytest.approx(1)
+    patched = sc.patch_heads(model, tiny.task(model), ablation="zero").values
+    assert np.count_nonzero(patched) == patched.size
+    np.testing.assert_allclose(
+        curve.gains[:2], (curve.scores.clean - curve.scores.corrupt)[:2], atol=1e-4
+    )
     with pytest.raises(sc.InputError, match="olmo2"):
         sc.attribute_edges(model, tiny.task(model))
 
@@ -199,8 +205,8 @@ def test_packed_weights_give_the_same_effects(monkeypatch, family, gate):
     effects = []
     for pays in (False, True):
         monkeypatch.setattr(kernels, "packing_pays", lambda *_, pays=pays: pays)
-        assert (kernels.packed(model.network) is not model.network) == pays
+        assert (kernels.with_packed_weights(model.network) is not model.network) == pays
         effects.append(sc.patch_heads(model, tiny.task(model)).values)
     np.testing.assert_allclose(*effects, atol=1e-4)
     monkeypatch.setattr(kernels, "free_bytes", lambda device: 0)
-    assert kernels.packed(model.network) is model.network
+    assert kernels.with_packed_weights(model.network) is model.network

@@ -12,8 +12,8 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits.curves import Curve
 from sparse_circuits.files import staged
-from sparse_circuits.methods.quality import with_threshold
-from sparse_circuits.notebook.study import as_html
+from sparse_circuits.methods.controls import with_threshold
+from sparse_circuits.notebook.prose import as_html
 from sparse_circuits.tables import write_table
 
 AWKWARD = r"$\nosuch{$ <b>"
@@ -56,7 +56,11 @@ def test_every_result_draws_and_has_a_short_summary():
     for result in results():
         figure = sc.plot(result)
         figure.savefig(io.BytesIO(), dpi=30)
-        assert figure.axes
+        marks = (
+            ax.lines or ax.collections or ax.patches or ax.images or ax.texts or ax.tables
+            for ax in figure.axes
+        )
+        assert any(marks) or len(result) == 0  # an empty circuit has only its title
         assert isinstance(result, pd.DataFrame) or len(repr(result)) < 300
         plt.close(figure)
 

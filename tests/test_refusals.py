@@ -206,12 +206,20 @@ BAD = [
 def valid_calls():
     model, task = tiny.planted()
     graph, one = sc.attribute_edges(model, task), task[0]
-    on_task = ["score_task", "patch_heads", "patch_layers", "explained_effect", "attribute_edges"]
+    on_task = [
+        "score_task",
+        "patch_heads",
+        "patch_layers",
+        "patch_paths",
+        "explained_effect",
+        "attribute_edges",
+    ]
     calls = dict.fromkeys([*on_task, "trace"], (model, one))
     calls |= {name: (model, one, graph.top(3)) for name in ("evaluate_circuit", "mib_scores")}
     return calls | {
         "faithfulness_curve": (model, one, graph, 0.9),
         "compare": (model, model, one),
+        "run": (model, " to"),
         "control": (model, "random", 0.5),
         "head_patterns": (model, " to", [(0, 0)]),
         "head_statistics": (model, [(0, 0)]),

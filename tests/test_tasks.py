@@ -47,11 +47,11 @@ def test_rehearsal_shares_no_name_or_template_with_a_task():
 
 def test_metrics_follow_their_definitions(gpt2):
     task = sc.load_task("greater-than", gpt2, n=1)
-    year, chances = (
+    year, probs = (
         int(task.pairs[0].row["label"]),
         gpt2.logits(task.pairs[0].clean)[0, -1].softmax(0),
     )
-    years = chances[[gpt2.encode(f"{y:02}")[1] for y in range(100)]]
+    years = probs[[gpt2.encode(f"{y:02}")[1] for y in range(100)]]
     expected = years[year + 1 :].sum() - years[: year + 1].sum()
     assert sc.score_task(gpt2, task).clean[0] == pytest.approx(expected.item(), abs=1e-4)
 

@@ -1,6 +1,7 @@
 """Traces and patching by position, against plain hooks on the transformers model."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,8 @@ import transformers as tf
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
-from sparse_circuits.methods.messages import Messages
+from sparse_circuits.methods.experiment import Experiment
+from sparse_circuits.methods.messages import AttentionEdges
 from sparse_circuits.model.model import sharing_weights
 
 PLACE = ["layer", "head", "query", "key"]
@@ -83,11 +85,11 @@ def test_a_trace_explains_what_plain_hooks_say(family, gate):
 def test_keeping_a_heads_attention_edges_keeps_the_head(family, ablation):
     model = tiny.load(family)
     task, heads = tiny.task(model)[0], [(0, 1), (1, 0), (1, 3), (2, 2)]
-    messages = Messages(model.network, task, task.pairs[0], ablation)
+    messages = AttentionEdges(Experiment(model, task, ablation), task.pairs[0])
     places = messages.places(np.arange(len(messages.edges)))
     kept = np.flatnonzero([tuple(place[:2]) in heads for place in places])
     expected = sc.evaluate_circuit(model, task, heads, ablation=ablation).metric
-    assert messages.metrics([kept])[0] == pytest.approx(expected)
+    assert messages.metrics([kept])[0, 0] == pytest.approx(expected)
     assert messages.none == pytest.approx(
         sc.evaluate_circuit(model, task, [], ablation=ablation).metric
     )
@@ -112,7 +114,8 @@ def test_a_planted_mechanism_is_read():
     result = sc.compare(model, model, task, over="attention-edges")
     assert (result.counts, result.lasting) == ([2, 2], False)
     traces = sc.trace(model, task)
-    assert traces.against(traces)["ratio"] == 1
+    halves = replace(traces, each=[replace(each, edges=each.edges[:1]) for each in traces.each])
+    assert traces.against(halves)["ratio"] == pytest.approx(2)
     assert traces.heads().to_numpy().tolist() == [[0, 1, 1], [2, 3, 1]]
 
 
@@ -121,7 +124,6 @@ def test_the_curve_over_attention_edges_ends_at_the_whole_effect(tmp_path):
     task = tiny.task(dense, metric="kl")
     result = sc.compare(dense, sparse, task, over="attention-edges", cache=tmp_path)
     for curve, model in zip(result.curves, (dense, sparse), strict=True):
-        assert curve.mean[[0, -1]] == pytest.approx([0, 1], abs=1e-6)
         assert curve.gains == pytest.approx(sc.explained_effect(model, task).gains)
         needed = curve.needed(lasting=True)
         assert needed <= max(

@@ -77,7 +77,7 @@ def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
         sparse.unembed(sparse.hidden(batch.ids)).log_softmax(-1),
         model.logits(batch.ids).log_softmax(-1),
     )
-    sparse.hidden(batch.ids, pattern=(patterns := Tape()))
+    sparse.hidden(batch.ids, {"pattern": (patterns := Tape())})
     opened = patterns.stack().count_nonzero()
     assert len(batch.columns) < model.vocab / 2
     assert fit.item() == pytest.approx(

@@ -131,6 +131,7 @@ NOT_ANALYSES = {
     "load_task",
     "plot",
     "sparsify",
+    *("ablate", "edit", "patch", "steer"),
 }
 
 
@@ -201,7 +202,6 @@ def test_gemma_is_refused_by_name_where_heads_do_not_add_up(family):
     model = tiny.load(family)
     for analyse in (
         lambda: sc.attribute_edges(model, tiny.task(model)),
-        lambda: sc.mediation(model, [tiny.ROWS[0][0]]),
         lambda: sc.head_statistics(model),
     ):
         with pytest.raises(sc.InputError, match=family):

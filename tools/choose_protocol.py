@@ -11,7 +11,7 @@ from typing import get_args
 import pandas as pd
 
 import sparse_circuits as sc
-from sparse_circuits.run import AblationName
+from sparse_circuits.methods.experiment import AblationName
 from sparse_circuits.tables import write_table
 
 ROOT = Path(__file__).parents[1]

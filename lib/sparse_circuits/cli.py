@@ -87,7 +87,7 @@ def _task(args: argparse.Namespace, model: Any) -> Any:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from .methods.parts import score_task
+    from .methods.experiment import score_task
     from .model.load import load_model
 
     model = load_model(args.model, **_loading(args))
@@ -95,7 +95,7 @@ def _check(args: argparse.Namespace) -> None:
     print(f"pairs:          {len(scores.clean)}\naccuracy:       {scores.accuracy:.3f}")
     print(f"clean metric:   {scores.clean.mean():.4f}\ncorrupt metric: {scores.corrupt.mean():.4f}")
     refuse_unless(
-        args.force, scores.doubts or [*filter(None, [scores.nothing_to_explain("corrupt")])]
+        args.force, scores.warnings or [*filter(None, [scores.nothing_to_explain("corrupt")])]
     )
 
 
@@ -125,8 +125,8 @@ def _compare(args: argparse.Namespace) -> None:
     from .checks import Share, validated
     from .methods.compare import compare
     from .model.load import load_pair
+    from .notebook.prose import explained_caption, price
     from .notebook.publish import provenance, publish
-    from .notebook.study import explained_caption, price
     from .plots import plot
 
     validated(Share, args.threshold, "--threshold")
@@ -176,7 +176,7 @@ def _doctor(args: argparse.Namespace) -> None:
     from . import doctor, ranks
     from .runtime import device_name, pick_device, say
 
-    say(f"Checking {device_name(pick_device(args.device))} against the CPU in float32.")
+    say(f"Checking {device_name(pick_device(args.device))} against the CPU in float64.")
     table, is_healthy = doctor.examine(args.device)
     if ranks.is_first():
         print(table.to_string())

@@ -1,8 +1,12 @@
-"""The one count of a curve: how much of its axis lies under the threshold.
+"""Curves that rise to 1: their one count, their intervals, and the ratio between two of them.
 
-For a curve that rises steadily, that is the first size at which it reaches the threshold. A touch
-before that lowers the count by its own length and no more, and a later dip raises it likewise.
-Length is measured along the axis as it is drawn: heads evenly, and edges by log(x + 1).
+A curve's count is how much of its axis lies under the threshold. For a curve that rises steadily,
+that is the first size at which it reaches the threshold. A touch before that lowers the count by
+its own length and no more, and a later dip raises it likewise. Length is measured along the axis
+as it is drawn: heads evenly, and edges by log(x + 1).
+
+A 95% interval over prompts is the middle of a bootstrap whose resamples are pushed further from
+the data. A plain one is too narrow: it takes the prompts' spread as known from the sample.
 """
 
 import functools
@@ -49,11 +53,6 @@ def loose_crossings(
     return np.flatnonzero(crosses & (x[1:] > np.maximum(x[:-1] + 1, (1 + within) * x[:-1])))
 
 
-# 95% intervals over prompts.
-#
-# They are percentiles of a bootstrap whose resamples are pushed further from the data. A plain one
-# is too narrow: it takes the prompts' spread as known, and as no larger than the sample shows.
-
 RESAMPLES = 2000
 FEWEST_PROMPTS = 20  # below this, no interval is given: see benchmarks/intervals.py
 NORMAL = 1.96  # the 97.5th percentile of the normal distribution
@@ -91,9 +90,6 @@ def with_interval(ratio: float, low: float | None, high: float | None) -> str:
     """A ratio as text, with its interval if it has one."""
     has_none = low is None or math.isnan(low)
     return f"{ratio:.1f}x" + ("" if has_none else f" ({low:.1f} to {high:.1f})")
-
-
-# Curves that rise to 1, and the ratio between two of them.
 
 
 @dataclass(frozen=True, repr=False, eq=False)

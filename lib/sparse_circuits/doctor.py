@@ -1,4 +1,4 @@
-"""`doctor`: every analysis and some training, on tiny random models, against the CPU in float32.
+"""`doctor`: every analysis and some training, on tiny random models, against the CPU in float64.
 
 It needs no network. A check that needs a missing package is skipped by name.
 """
@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,9 +23,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import sparse_circuits as sc
 
 from . import ranks
-from .methods.edges import Baselines, source_ablation, wiring_of
+from .methods.controls import with_threshold
+from .methods.edges import CircuitEdges
+from .methods.experiment import Experiment
 from .methods.learned import mask_gradient
-from .methods.quality import with_threshold
 from .model.model import Model
 from .model.sources import KNOWN
 from .runtime import pick_device
@@ -88,9 +89,8 @@ def _circuit(model: Model, task: Task) -> Any:
 @torch.no_grad()
 def _mask_gradient(model: Model, task: Task) -> Any:
     """Of a fixed mask: a whole fit could take another turn on a rounding."""
-    base = Baselines(model.network, task.pairs, source_ablation(model, task, "corrupt"))
-    exists = wiring_of(model.network).exists
-    return mask_gradient(base, 0.7 * exists)[0][exists]
+    edges = CircuitEdges(Experiment(model, task), task.pairs)
+    return mask_gradient(edges, 0.7 * edges.wiring.exists)[0][edges.wiring.exists]
 
 
 def _trace(model: Model, task: Task) -> Any:
@@ -112,22 +112,44 @@ def _training(model: Model, task: Task) -> Any:
     return [sparse.card["quality"][name] for name in ("loss", "density")]
 
 
-ON_ANY: dict[str, Callable[[Model, Task], Any]] = {  # these run on a dense and on a gated model
-    "score_task": lambda m, t: sc.score_task(m, t).clean,
-    "measure": lambda m, t: sc.measure(m, t.to_frame()["clean"]).loss,
-    "patch_heads": lambda m, t: sc.patch_heads(m, replace(t, metric="kl")).values,
-    "patch_layers": lambda m, t: sc.patch_layers(m, t[:2], "mlp").values,
-    "explained_effect": _curve,
-    "trace": _trace,
-    "attribute_edges": lambda m, t: sc.attribute_edges(m, t).scores,
-    "evaluate_circuit": _circuit,
-    "learned mask": _mask_gradient,
-    "mediation": lambda m, t: sc.mediation(m, t.to_frame()["clean"]).heads.mean,
+def _edited(model: Model, task: Task) -> Any:
+    (pair,) = task[0].pairs
+    edits = [sc.ablate("z", 0, 1), sc.patch("mlp", 1, source=sc.run(model, pair.corrupt))]
+    return sc.run(model, pair.clean, edits).logits.cpu()
+
+
+class Check(NamedTuple):
+    compared: str
+    numbers: Callable[[Model, Task], Any]
+
+
+ON_ANY = {  # these run on a dense and on a gated model
+    "score_task": Check("the clean metrics", lambda m, t: sc.score_task(m, t).clean),
+    "measure": Check("the loss", lambda m, t: sc.measure(m, t.to_frame()["clean"]).loss),
+    "run": Check("logits under two edits", _edited),
+    "patch_heads": Check(
+        "effects on KL", lambda m, t: sc.patch_heads(m, replace(t, metric="kl")).values
+    ),
+    "patch_layers": Check("effects of MLPs", lambda m, t: sc.patch_layers(m, t[:2], "mlp").values),
+    "patch_paths": Check(
+        "effects through values",
+        lambda m, t: sc.patch_paths(m, t[:2], [(2, 0), (2, 1)], "v").values,
+    ),
+    "explained_effect": Check("the curve of a random ranking", _curve),
+    "trace": Check("effects in a fixed set, with no search", _trace),
+    "attribute_edges": Check("EAP-IG scores", lambda m, t: sc.attribute_edges(m, t).scores),
+    "evaluate_circuit": Check("the metric of a random circuit", _circuit),
+    "learned mask": Check("one gradient, with no fit", _mask_gradient),
+    "mediation": Check(
+        "mass by head", lambda m, t: sc.mediation(m, t.to_frame()["clean"]).heads.mean
+    ),
 }
-ON_DENSE: dict[str, Callable[[Model, Task], Any]] = {
-    "head_statistics": lambda m, t: sc.head_statistics(m)["output_space"],
-    "sparsify": _training,
-    "to_transformer_lens": lambda m, t: sc.patch_heads(m, t[:2], plain=True).values,
+ON_DENSE = {
+    "head_statistics": Check("output space", lambda m, t: sc.head_statistics(m)["output_space"]),
+    "sparsify": Check("loss and density after four steps", _training),
+    "to_transformer_lens": Check(
+        "head effects by its hooks", lambda m, t: sc.patch_heads(m, t[:2], plain=True).values
+    ),
 }
 NEEDS = {"to_transformer_lens": "transformer_lens"}
 
@@ -136,13 +158,13 @@ def _outcomes(device: torch.device) -> Iterator[tuple[str, str, Any]]:
     """Each check's name, a dtype, and a relative error or the exception that it raised."""
     for family, sizes in FAMILIES.items():
         sizes = TINY | sizes | {"vocab_size": len(WORDS) + 1}
-        setups = [("cpu", "float32"), *((device, dtype) for dtype in TOLERANCES)]
+        setups = [("cpu", "float64"), *((device, dtype) for dtype in TOLERANCES)]
         dense = [
             _random_model(*s, model_type=family, initializer_range=0.1, **sizes) for s in setups
         ]
         task, gated = _random_task(dense[0], 4), [with_threshold(model, 0.05) for model in dense]
         for each, checks in ((dense, ON_ANY | ON_DENSE), (gated, ON_ANY)):
-            for name, check in checks.items():
+            for name, (_, check) in checks.items():
                 if name in NEEDS and not importlib.util.find_spec(NEEDS[name]):
                     continue
                 expected = np.asarray(check(each[0], task), float)
@@ -170,7 +192,9 @@ def examine(device: str) -> tuple[pd.DataFrame, bool]:
         return f"{'ok' if worst <= TOLERANCES[dtype] else 'FAILED'} (error {worst:.0e})"
 
     table = pd.DataFrame({d: {n: verdict(n, d) for n in ON_ANY | ON_DENSE} for d in TOLERANCES})
-    return table, not table.map(lambda cell: cell.startswith("FAILED")).any(axis=None)
+    has_failed = table.map(lambda cell: cell.startswith("FAILED")).any(axis=None)
+    table["compared with float64 on the CPU"] = [c.compared for c in (ON_ANY | ON_DENSE).values()]
+    return table, not has_failed
 
 
 def time_patching(size: str, device: str, pairs: int = 4) -> float:

@@ -19,8 +19,9 @@ class ResultWarning(UserWarning):
     """The result is right, and there is something to know about it or its input."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, ResultWarning, stacklevel=3)
+def warn(*messages: str) -> None:
+    for message in messages:
+        warnings.warn(message, ResultWarning, stacklevel=3)
 
 
 def refuse_unless(force: bool, reasons: Sequence[str]) -> None:

@@ -1,4 +1,7 @@
-"""Shipped data, atomic writes, and reads that refuse a damaged or oversized file."""
+"""Shipped data, atomic writes, and reads that refuse a damaged or oversized file.
+
+Tensors are stored as safetensors with a versioned JSON header. Nothing is ever pickled.
+"""
 
 import codecs
 import contextlib
@@ -195,8 +198,6 @@ def check_version(record: Any, newest: int, where: object) -> None:
             "Upgrade sparse-circuits."
         )
 
-
-# Tensors on disk: safetensors with a versioned JSON header. Nothing is ever pickled.
 
 TENSORS_VERSION = 1
 

@@ -1,4 +1,4 @@
-"""Devices, memory, progress bars, and the mode in which an analysis runs."""
+"""Where and how work runs: devices, memory, progress bars, and the mode of an analysis."""
 
 import functools
 import os
@@ -52,8 +52,6 @@ def duration(seconds: float) -> str:
             return f"{seconds / size:,.0f} {unit}"
     return f"{seconds:.0f} seconds"
 
-
-# Choosing a device, and fitting work to its memory.
 
 Value = TypeVar("Value")
 
@@ -168,9 +166,6 @@ def device_name(device: torch.device) -> str:
     if device.type != "cpu":
         return f"{device.type} on {name}"
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-
-
-# What every analysis has in common.
 
 
 def analysis(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -1,6 +1,7 @@
-"""Tables as people save them: CSV, TSV, Excel, Parquet, JSON and JSONL, or given in memory.
+"""Users' tables and running text, as people save them or give them in memory.
 
-Cells of a text table stay text, so "None" is a name and "05" keeps its zero.
+A table may be CSV, TSV, Excel, Parquet, JSON or JSONL. Cells of a text table stay text, so "None"
+is a name and "05" keeps its zero.
 """
 
 import csv
@@ -193,8 +194,6 @@ def write_table(path: PathLike, frame: pd.DataFrame) -> None:
     safe = frame.map(as_text).rename(columns=as_text)
     write_text(path, safe.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
-
-# Running text, for training and measuring: from strings, a text file or a JSONL file.
 
 EVALUATION = DATA / "evaluation.jsonl"
 LONG_EVALUATION = DATA / "evaluation_long.jsonl"

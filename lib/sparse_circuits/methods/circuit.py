@@ -1,4 +1,4 @@
-"""The computation graph: which sources can feed which destinations.
+"""The computation graph, scores and circuits on it, and MIB's JSON form of those.
 
 Sources are the input, each head and each MLP. Destinations are each head's q, k and v inputs,
 each MLP's input, and the logits. Every query head has its own k and v input, even where heads
@@ -14,7 +14,6 @@ import pandas as pd
 from pydantic import BaseModel, Field, StrictBool
 
 from ..checks import Count, Number, Opaque, PathLike, Whole, checked, validated
-from ..curves import Curve
 from ..errors import InputError
 from ..files import check_version, read_json, write_json
 
@@ -75,6 +74,12 @@ class Wiring:
     def size(self) -> int:
         return int(self.exists.sum())
 
+    def mask(self, chosen: np.ndarray) -> np.ndarray:
+        """[source, destination], from indices into the circuit edges that exist."""
+        kept = np.zeros(self.exists.shape, bool)
+        kept.flat[np.flatnonzero(self.exists)[chosen]] = True
+        return kept
+
     def names(self, edges: np.ndarray) -> list[str]:
         pairs = zip(*edges.nonzero(), strict=True)
         return [f"{self.sources[source]}->{self.destinations[to]}" for source, to in pairs]
@@ -90,8 +95,6 @@ class Wiring:
             heard[node] = (kept[node] & heard[self.owner]).any()
         return kept & fed[:nodes, None] & heard[self.owner]
 
-
-# Scored circuit edges, circuits, MIB's JSON form of them, and how faithful they are.
 
 VERSION = 1
 MOST_LAYERS, MOST_HEADS = 256, 8192  # of a stored circuit's model; the second over all layers
@@ -122,12 +125,9 @@ class Graph(Opaque):
     def top(self, n: int, *, signed: bool = False) -> "Circuit":
         """The n circuit edges of largest absolute (or `signed`) score, less any dead ends."""
         n = validated(Whole, n, "top")
-        candidates = np.flatnonzero(self.wiring.exists)  # also where a circuit leaves them out
-        scores = self.scores.flat[candidates]
+        scores = self.scores[self.wiring.exists]  # also where a circuit leaves them out
         order = np.argsort(-scores if signed else -abs(scores), kind="stable")
-        kept = np.zeros(self.scores.shape, bool)
-        kept.flat[candidates[order[:n]]] = True
-        kept = self.wiring.without_dead_ends(kept)
+        kept = self.wiring.without_dead_ends(self.wiring.mask(order[:n]))
         origin: Any = {"fitted_on": self.fitted_on, "is_stored": self.is_stored}
         return Circuit(self.model, self.wiring, self.scores, kept, **origin)
 
@@ -247,29 +247,3 @@ def load_circuit(path: PathLike, *, flip: bool = False) -> Circuit:
         scores[at], kept[at] = -edge.score if flip else edge.score, edge.in_graph
     origin = {"fitted_on": record.fitted_on, "is_stored": True}
     return Circuit("a stored model", wiring, scores, kept, nodes, **origin)
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    metric: float
-    faithfulness: float  # (circuit - empty) / (clean - empty), of the means over prompts
-    error: float  # mean |circuit - clean| over the same denominator: no two prompts cancel
-    accuracy: float
-
-
-@dataclass(frozen=True)
-class MibScores:
-    cpr: float  # the area under the faithfulness curve; higher is better
-    cmd: float  # the area between that curve and 1; lower is better
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class FaithfulnessCurve(Curve):
-    """Faithfulness against the circuit edges that are left of `graph.top(n)`."""
-
-    graph: Graph
-    n: np.ndarray  # [len(x)]
-
-    def circuit(self, faithfulness: float = 0.9) -> Circuit:
-        """The first measured circuit, from the curve's count on, that reaches `faithfulness`."""
-        return self.graph.top(int(self.n[self._reaching(faithfulness)]))

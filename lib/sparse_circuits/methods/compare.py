@@ -7,10 +7,10 @@ from ..curves import Comparison
 from ..model.model import Model, check_same_tokens
 from ..runtime import analysis
 from ..tasks.task import Task, check_fit
+from .experiment import check_able
 from .faithfulness import circuit_edge_curve
 from .heads import explained_effect
 from .messages import attention_edge_curve
-from .parts import check_able
 
 CURVES: dict[str, Any] = {
     "heads": explained_effect,
@@ -32,15 +32,13 @@ def compare(
     cache: PathLike | None = None,
     **options: Any,
 ) -> Comparison[Any]:
-    """Two models' explained-effect curves. `options` are those of `explained_effect`.
+    """Two models' explained-effect curves. `options` are those of the curve that `over` names.
 
     `lasting` counts from where a curve stays above `threshold`.
     """
     check_same_tokens(dense, sparse)
     check_fit(sparse, task)
     check_able(sparse, task, force, cache)  # before the long work on the dense model
-    if over != "heads":
-        options.pop("seed", None)  # no ranking of edges is random
     options |= {"threshold": threshold, "force": force, "cache": cache}
     curves = (CURVES[over](model, task, **options) for model in (dense, sparse))
     return Comparison(task.title, next(curves), next(curves), threshold, lasting)

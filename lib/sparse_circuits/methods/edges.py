@@ -1,36 +1,35 @@
-"""The two runs that attribution and evaluation start from: the clean one, and the ablated one."""
+"""Running a model with only some of its circuit edges, and the gradient for that choice.
 
-from collections.abc import Sequence
+A circuit edge outside the circuit carries its source's ablated output. So the residual stream is
+given every source's ablated output, and the sources' changes from those travel beside it. A
+destination reads the stream, plus the changes of its kept sources.
+
+The stream is then a constant, and each attention layer and MLP depends only on what it reads. So
+the gradient goes back through one of them at a time, and along the circuit edges in between.
+"""
+
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..curves import WITHIN
 from ..model.block import Block
-from ..model.model import Model
 from ..model.network import Network
-from ..model.sites import Hook, Tape
-from ..run import Ablation, Outputs, Runs, gradients
+from ..model.sites import Hooks
 from ..runtime import batch_size
-from ..tasks.task import CLEAN, CORRUPT, Pair, Task, check_fit
+from ..tasks.task import Pair
 from .circuit import Wiring
+from .experiment import INPUT, Experiment, PairRun, gradients
+from .parts import Parts, Sets
+
+SOURCES = (INPUT, "z", "mlp")
 
 
 def wiring_of(network: Network) -> Wiring:
     return Wiring(*network.shape, network.width, network.blocks[0].parallel)
-
-
-def source_ablation(model: Model, task: Task, name: str) -> Ablation:
-    """An ablation of every source of a circuit edge: the input, each head and each MLP."""
-    check_fit(model, task)
-    model.check_additive("Circuit edges")
-
-    def record(ids: Tensor) -> Outputs:
-        resid, z, mlp = Tape(), Tape(), Tape()
-        model.network.hidden(ids, resid=resid, z=z, mlp=mlp)
-        return {"input": resid[0][None], "z": z.stack(), "mlp": mlp.stack()}
-
-    return Ablation(name, model, task, record)
 
 
 def head_outputs(block: Block, z: Tensor) -> Tensor:
@@ -38,51 +37,67 @@ def head_outputs(block: Block, z: Tensor) -> Tensor:
     return (z.movedim(-2, 0).flatten(1, -2) @ block.w_out).unflatten(1, z.shape[:-2])
 
 
-class Baselines(Runs):
-    """`clean` and `ablated` hold what the sources give: by name, [layer, pair, pos, ...]."""
+class CircuitEdges(Parts):
+    """Some pairs' circuit edges. A set of them indexes the true entries of `wiring.exists`."""
 
-    def __init__(self, network: Network, pairs: Sequence[Pair], ablation: Ablation) -> None:
-        start = min(map(ablation.first_changed, pairs))
-        super().__init__(network, ablation.task, pairs, start, ["z", "mlp"])
-        both = {site: self.recorded.pop(site).stack(1) for site in ("z", "mlp")}
-        both["input"] = self.embedded[:, None]
-        self.clean, self.ablated = ({k: x[i] for k, x in both.items()} for i in (CLEAN, CORRUPT))
-        for name, outputs in self.ablated.items() if ablation.name != "corrupt" else ():
-            for index, pair in enumerate(pairs):
-                outputs[:, index, : len(pair.clean) - start] = ablation.constant(pair, name)
+    unit, points, within = "circuit edges", 5, WITHIN
 
-    def for_masked_runs(self) -> "Baselines":
-        """Itself, less the clean outputs that only `differences` needs. That halves its memory."""
-        if len(self.clean) > 1:
-            self.clean = {"input": self.clean["input"]}
-            self.ablated = {name: outputs.clone() for name, outputs in self.ablated.items()}
-        return self
+    def __init__(self, experiment: Experiment, pairs: Sequence[Pair]) -> None:
+        super().__init__(run := PairRun(experiment, pairs, ["z", "mlp"]))
+        outputs = run.outputs(*SOURCES)
+        run.values.clear()
+        # What the sources give: by site, [layer, pair, pos, ...].
+        self.clean = {site: own for site, (own, _) in outputs.items()}
+        self.ablated = {site: replacement for site, (_, replacement) in outputs.items()}
+        self.wiring = wiring_of(run.network)
+
+    @classmethod
+    def record(cls, experiment: Experiment, pairs: Sequence[Pair]) -> Iterable["CircuitEdges"]:
+        return [cls(experiment, pairs)]
+
+    @classmethod
+    def chunk(cls, experiment: Experiment, has_extras: bool, runs: int = 1) -> int:
+        """For work that keeps every source's output, and the activations of `runs` runs."""
+        (layers, heads), task = experiment.model.shape, experiment.task
+        width, changed = (
+            experiment.model.network.width,
+            task.length - experiment.first_changed(task.pairs),
+        )
+        floats = width * (2 * heads + 8 + 12 * runs) + 4 * runs * heads * task.length
+        return (
+            1 if has_extras else batch_size(experiment.model.device, 4 * layers * changed * floats)
+        )
+
+    @classmethod
+    def most(cls, experiment: Experiment) -> int:
+        return wiring_of(experiment.model.network).size
+
+    def __len__(self) -> int:
+        return self.wiring.size
+
+    def top(self, order: np.ndarray, count: int) -> tuple[np.ndarray, int]:
+        """Dead ends are dropped, and are not counted."""
+        kept = self.wiring.without_dead_ends(self.wiring.mask(order[:count]))
+        return (live := np.flatnonzero(kept[self.wiring.exists])), len(live)
+
+    def masked(self, kept: np.ndarray) -> "MaskedRun":
+        return MaskedRun(self, torch.tensor(kept).to(self.run.network.unembedding))
+
+    def states(self, sets: Sets) -> Tensor:
+        return torch.cat([self.masked(self.wiring.mask(live)).states() for live in sets], 1)
+
+    def forget_clean(self) -> None:
+        """Drop the clean outputs that only `differences` needs, which halves the memory held."""
+        self.clean = {INPUT: self.clean[INPUT]}
+        self.ablated = {site: outputs.clone() for site, outputs in self.ablated.items()}
 
     def differences(self) -> Tensor:
         """Each source's clean output minus its ablated output: [source, pair, pos, width]."""
-        change = {name: self.clean[name] - self.ablated[name] for name in self.clean}
-        parts = [change["input"]]
-        for block, z, mlp in zip(self.network.blocks, change["z"], change["mlp"], strict=True):
+        change = {site: self.clean[site] - self.ablated[site] for site in SOURCES}
+        parts = [change[INPUT]]
+        for block, z, mlp in zip(self.run.network.blocks, change["z"], change["mlp"], strict=True):
             parts += [head_outputs(block, z), mlp[None]]
         return torch.cat(parts)
-
-
-def pairs_at_once(network: Network, ablation: Ablation, runs: int) -> int:
-    """A batch size for work that keeps every source's output, and `runs` runs' activations."""
-    (layers, heads), task = network.shape, ablation.task
-    changed = task.length - min(map(ablation.first_changed, task.pairs))
-    floats = network.width * (2 * heads + 8 + 12 * runs) + 4 * runs * heads * task.length
-    return batch_size(network.device, 4 * layers * changed * floats)
-
-
-# Running a model with only some of its circuit edges, and the gradient for that choice.
-#
-# A circuit edge outside the circuit carries its source's ablated output. So the residual stream is
-# given every source's ablated output, and the sources' changes from those travel beside it. A
-# destination reads the stream, plus the changes of its kept sources.
-#
-# The stream is then a constant, and each attention layer and MLP depends only on what it reads. So
-# the gradient goes back through one of them at a time, and along the circuit edges in between.
 
 
 def _add_mixed(total: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
@@ -91,7 +106,7 @@ def _add_mixed(total: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
     return total.addmm_(weights.to_sparse() if is_sparse else weights, rows)
 
 
-class Link(NamedTuple):
+class Step(NamedTuple):
     """What some sources wrote, and what the next destinations read."""
 
     change: Tensor  # [source, pair, pos, width]
@@ -103,27 +118,29 @@ class Link(NamedTuple):
 class MaskedRun:
     """One run of a batch, with `kept` [source, destination] between 0 and 1."""
 
-    def __init__(self, base: Baselines, kept: Tensor) -> None:
-        self.base, self.kept, self.wiring = base, kept, wiring_of(base.network)
-        self.changes = kept.new_empty(len(kept), base.ablated["input"].numel())
+    def __init__(self, edges: CircuitEdges, kept: Tensor) -> None:
+        self.edges, self.kept, self.wiring = edges, kept, edges.wiring
+        self.changes = kept.new_empty(len(kept), edges.ablated[INPUT].numel())
         self.written = slice(0)  # the latest sources
-        self.links: list[Link] = []
+        self.steps: list[Step] = []
 
-    def states(self, **hooks: Hook) -> Tensor:
+    def states(self, *hooks: Hooks) -> Tensor:
         """The last position's final states, [pair, 1, width]."""
-        start = self.base.ablated["input"]
-        self.write(self.base.clean["input"] - start)
+        start = self.edges.ablated[INPUT]
+        self.write(self.edges.clean[INPUT] - start)
         sites = ("head_inputs", "z", "mlp_input", "mlp", "final")
-        return self.base.states(start, **{site: getattr(self, site) for site in sites}, **hooks)
+        return self.edges.run.last_states(
+            start, {site: getattr(self, site) for site in sites}, *hooks
+        )
 
     @torch.enable_grad()
     def gradient(self, loss: Tensor) -> Tensor:
         """The gradient of `loss`, a function of `states()`, for `kept`."""
         at_kept, at_changes = torch.zeros_like(self.kept), torch.zeros_like(self.changes)
-        for change, sources, inputs, destinations in reversed(self.links):
-            slopes, before = gradients(loss, [inputs])[0].flatten(1), slice(sources.stop)
-            at_kept[before, destinations] = self.changes[before] @ slopes.T
-            _add_mixed(at_changes[before], self.kept[before, destinations], slopes)
+        for change, sources, inputs, destinations in reversed(self.steps):
+            grads, before = gradients(loss, [inputs])[0].flatten(1), slice(sources.stop)
+            at_kept[before, destinations] = self.changes[before] @ grads.T
+            _add_mixed(at_changes[before], self.kept[before, destinations], grads)
             loss = change.flatten() @ at_changes[sources].flatten()  # as steep as the true one
         return at_kept
 
@@ -142,8 +159,8 @@ class MaskedRun:
         inputs = _add_mixed(resid.flatten().repeat(len(weights), 1), weights, self.changes[before])
         inputs = inputs.view(-1, *resid.shape)
         if torch.is_grad_enabled():
-            self.links.append(
-                Link(self.change, self.written, inputs.requires_grad_(), destinations)
+            self.steps.append(
+                Step(self.change, self.written, inputs.requires_grad_(), destinations)
             )
         return inputs
 
@@ -151,8 +168,8 @@ class MaskedRun:
         return self.read(resid, self.wiring.head_destinations(layer)).unflatten(0, (3, -1))
 
     def z(self, layer: int, z: Tensor) -> Tensor:
-        ablated = self.base.ablated["z"][layer]
-        self.write(head_outputs(self.base.network.blocks[layer], z[0] - ablated))
+        ablated = self.edges.ablated["z"][layer]
+        self.write(head_outputs(self.edges.run.network.blocks[layer], z[0] - ablated))
         return ablated[None]
 
     def mlp_input(self, layer: int, resid: Tensor) -> Tensor:
@@ -160,7 +177,7 @@ class MaskedRun:
         return self.read(resid, slice(index, index + 1))[0]
 
     def mlp(self, layer: int, output: Tensor) -> Tensor:
-        ablated = self.base.ablated["mlp"][layer]
+        ablated = self.edges.ablated["mlp"][layer]
         self.write(output - ablated)
         return ablated[None]
 

@@ -1,8 +1,21 @@
-"""The result of mediation: how each link's mass spreads over attention edges and heads."""
+"""Mediation: which attention edges carry the link between two MLP neurons.
 
+1. Freeze one prompt's attention patterns and normalisation scales, and cut the paths through
+   MLPs. The map from an earlier neuron's output to a later neuron's input is then linear.
+2. Targets are the 4 neurons at the last position, above layer 0, with the largest
+   |activation * d(top logit)/d(activation)| in the real model.
+3. Each target's sources are the 3 neurons in earlier layers, at earlier positions after BOS, with
+   the largest |w|, where w = activation * d(target's pre-activation)/d(activation) when frozen.
+4. An attention edge's share of a link is c = P * dw/dP, and a head's is the sum of its |c|.
+
+w is linear in each layer's P, so c is P times (the target's gradient at that head's output for
+the query) . (the source's contribution to that head's value at the key): one pass each way.
+"""
+
+import copy
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +27,12 @@ from ..cache import Arrays, as_array, map_items
 from ..checks import PathLike
 from ..curves import Comparison, Curve
 from ..errors import InputError
-from ..model.block import fold, norm_scale, ungrouped, weight
+from ..model.attention import ungrouped
+from ..model.block import gain, weight
 from ..model.model import Model
 from ..model.network import Network
-from ..model.sites import Tape
+from ..model.sites import Hook, Hooks, Tape
+from ..runs import Run, frozen_sites
 from ..runtime import analysis, check_room
 from ..tables import read_texts
 
@@ -87,84 +102,96 @@ class Mass:
         return f"{count}; 0.9 of their mass is on {edges} attention edges and in {heads} heads"
 
 
-# Mediation: which attention edges carry the link between two MLP neurons.
-#
-# 1. Freeze one prompt's attention patterns and normalisation scales, and cut the paths through
-#    MLPs. The map from an earlier neuron's output to a later neuron's input is then linear.
-# 2. Targets are the 4 neurons at the last position, above layer 0, with the largest
-#    |activation * d(top logit)/d(activation)| in the real model.
-# 3. Each target's sources are the 3 neurons in earlier layers, at earlier positions after BOS, with
-#    the largest |w|, where w = activation * d(target's pre-activation)/d(activation) when frozen.
-# 4. An attention edge's share of a link is c = P * dw/dP, and a head's is the sum of its |c|.
-#
-# w is linear in each layer's P, so c is P times (the target's gradient at that head's output for
-# the query) . (the source's contribution to that head's value at the key): one pass each way.
-
 TARGETS, SOURCES = 4, 3
 EVERY_INDEX = 4096  # the curve has every index up to here, and steps of 1% beyond
 BYTES_PER_PAIR = 40  # at the peak, for each query-key pair of each head
 
 
-class Frozen:
-    """The real run of one prompt, and the linear model that it leaves when frozen."""
+def _unbiased(module: Any) -> Any:
+    """A view of a linear map or a norm that adds nothing of its own."""
+    if getattr(module, "bias", None) is None:
+        return module
+    view = copy.copy(module)
+    view._parameters = module._parameters | {"bias": torch.zeros_like(module.bias)}
+    return view
 
-    def __init__(self, network: Network, ids: Tensor) -> None:
-        self.network = network
-        tapes = {site: Tape() for site in ("head_inputs", "qkv", "pattern", "mlp_input", "neurons")}
+
+def _for_changes(network: Network) -> Network:
+    """A view that, when frozen, takes a change in the stream to a change, and 0 to exactly 0."""
+    blocks = tuple(
+        replace(b, norm1=_unbiased(b.norm1), norm2=_unbiased(b.norm2), clip=None, gate=None)
+        for b in network.with_maps(lambda layer, name, linear: _unbiased(linear)).blocks
+    )
+    return replace(network, blocks=blocks)
+
+
+class Linearised:
+    """The real run of one prompt, and derivatives in the linear model that freezing leaves."""
+
+    def __init__(self, model: Model, ids: Tensor) -> None:
+        self.network = network = model.network
+        tracked: Hooks = {"resid": lambda _, resid: resid.requires_grad_()}
         with torch.enable_grad():
-            states = network.hidden(ids[None], resid=lambda _, x: x.requires_grad_(), **tapes)
-            top_logit = network.unembed(states[0, -1]).max()
-            slopes = torch.cat(torch.autograd.grad(top_logit, list(tapes["neurons"].values())))
-        self.values = [qkv[2][0].detach() for qkv in tapes.pop("qkv").values()]
-        # Each of these is [layer, ...], for the one prompt.
-        self.inputs, self.patterns, self.mlp_inputs, self.neurons = (
-            tape.stack()[:, 0].detach() for tape in tapes.values()
-        )
-        self.importance = (self.neurons * slopes)[:, -1].abs()  # [layer, neuron]
-
-    def spread(self, written: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Follow changes in what the MLPs write, [layer, run, pos, width], through the layers.
-
-        Gives each layer's change in its values, in its z, and in its MLP's input.
-        """
-        change = 0 * written[0]
-        for layer, block in enumerate(self.network.blocks):
-            w_value = fold(block.norm1, block.per_head(weight)[2])  # [width, kv_head, d_head]
-            scale = norm_scale(block.norm1, self.inputs[layer])[..., None]
-            is_unclipped = self.values[layer].abs() < (block.clip or math.inf)
-            v = torch.einsum("rpw,whd->rphd", change, w_value) * scale * is_unclipped
-            v = ungrouped(v, self.patterns.shape[1])
-            z = torch.einsum("hqk,rkhd->rqhd", self.patterns[layer].to(v.dtype), v)
-            mid = change + z.flatten(-2) @ weight(block.maps["out"])
-            yield v, z, change if block.parallel else mid
-            change = mid + written[layer]
+            run = Run(
+                model, network, ids[None, None], [*frozen_sites(network), "v", "neurons"], tracked
+            )
+            top_logit = network.unembed(run.states[0, 0, -1]).max()
+            grads = torch.autograd.grad(top_logit, list(run.values["neurons"].values()))
+        run.states, run.embedded = run.states.detach(), run.embedded.detach()
+        for tape in run.values.values():
+            tape.update({layer: value.detach() for layer, value in tape.items()})
+        self.linear = _for_changes(network)
+        self.run, self.neurons = run, run.values["neurons"].stack()[:, 0, 0]  # [layer, pos, neuron]
+        self.importance = (self.neurons * torch.stack(grads)[:, 0, 0])[:, -1].abs()
 
     def _no_change(self, runs: int) -> Tensor:
-        return self.inputs.new_zeros(len(self.inputs), runs, *self.inputs.shape[1:])
+        """[layer, run, 1, pos, width]"""
+        embedded = self.run.embedded
+        return embedded.new_zeros(len(self.neurons), runs, *embedded.shape[1:])
+
+    def _spread(self, written: Tensor, targets: Collection[int], *hooks: Hooks) -> None:
+        """Follow changes in what the MLPs write. Only MLPs of the layers `targets` need to run."""
+
+        def narrowed(layer: int, value: Tensor) -> Tensor:
+            return value[..., -1:, :] if layer in targets else value[..., :0, :]
+
+        def unclipped(layer: int, change: Tensor) -> Tensor | None:
+            clip = self.network.blocks[layer].clip
+            return None if clip is None else change * (self.run.values["v"][layer].abs() < clip)
+
+        changes: dict[str, Hook] = {"v": unclipped, "mlp": lambda layer, _: written[layer]}
+        changes |= dict.fromkeys(["mlp_input", "mlp_scale", "mlp_output_scale"], narrowed)
+        self.linear.run(0 * written[0], self.run.layout, self.run.frozen(), changes, *hooks)
+
+    def output_gain(self, layer: int) -> Tensor:
+        """What a norm after the MLP, if there is one, multiplies its output by: [pos, width]."""
+        if (norm := self.network.blocks[layer].after_mlp) is None:
+            return torch.ones_like(self.run.embedded[0, 0])
+        scale = self.run.values["mlp_output_scale"][layer][0, 0]
+        return (gain(norm) * scale).to(self.neurons.dtype)
 
     @torch.enable_grad()
-    def slopes(self, targets: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    def gradients(self, targets: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """Of each target's pre-activation, by what each MLP writes and by each layer's z."""
-        written = self._no_change(len(targets)).requires_grad_()
-        _, zs, mlp_inputs = zip(*self.spread(written), strict=True)
-        total = 0 * written.sum()
-        for run, (layer, neuron) in enumerate(targets):
-            block = self.network.blocks[layer]
-            reads = fold(block.norm2, weight(block.neuron_input)[:, neuron])
-            scale = norm_scale(block.norm2, self.mlp_inputs[layer, -1])
-            total = total + scale * (mlp_inputs[layer][run, -1] @ reads)
-        by_mlp, *by_z = torch.autograd.grad(total, [written, *zs], materialize_grads=True)
-        return by_mlp, torch.stack(by_z)  # [layer, target, pos, ...]
+        written, z, inputs = self._no_change(len(targets)).requires_grad_(), Tape(), Tape()
+        self._spread(written, [layer for layer, _ in targets], {"z": z, "preactivations": inputs})
+        each = (inputs[layer][run, 0, -1, neuron] for run, (layer, neuron) in enumerate(targets))
+        total = torch.stack(list(each)).sum()
+        by_mlp, *by_z = torch.autograd.grad(total, [written, *z.values()], materialize_grads=True)
+        return by_mlp[:, :, 0], torch.stack(by_z)[:, :, 0]  # [layer, target, pos, ...]
 
     def shares(self, sources: Sequence[Sequence[int]], by_z: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Each link's c [layer, head, query, key] in turn, given its target's slopes `by_z`."""
-        written = self._no_change(len(sources))
+        """Each link's c [layer, head, query, key] in turn, given its target's gradient `by_z`."""
+        written, values = self._no_change(len(sources)), Tape()
         for link, (layer, position, neuron) in enumerate(sources):
             direction = weight(self.network.blocks[layer].maps["down"])[neuron]
-            written[layer, link, position] = self.neurons[layer, position, neuron] * direction
-        values = torch.stack([v for v, _, _ in self.spread(written)], 1)
-        for slopes, v in zip(by_z, values, strict=True):
-            yield self.patterns * torch.einsum("lqhd,lkhd->lhqk", slopes, v)
+            direction = direction * self.output_gain(layer)[position]
+            written[layer, link, 0, position] = self.neurons[layer, position, neuron] * direction
+        self._spread(written, (), {"v": values})
+        patterns = self.run.values["pattern"].stack()[:, 0, 0]
+        for grads, changes in zip(by_z, values.stack(1)[:, :, 0], strict=True):
+            changes = ungrouped(changes, patterns.shape[1])
+            yield patterns * torch.einsum("lqhd,lkhd->lhqk", grads, changes)
 
 
 def _largest(values: Tensor, count: int) -> np.ndarray:
@@ -173,14 +200,16 @@ def _largest(values: Tensor, count: int) -> np.ndarray:
     return np.column_stack(np.unravel_index(flat, values.shape))
 
 
-def trace_links(network: Network, ids: Tensor) -> tuple[Any, Any, Tensor, Iterator[Tensor]]:
+def trace_links(model: Model, ids: Tensor) -> tuple[Any, Any, Tensor, Iterator[Tensor]]:
     """One prompt's links: their sources, targets, strengths w and shares c."""
-    frozen = Frozen(network, ids)
+    frozen = Linearised(model, ids)
     targets = _largest(frozen.importance[1:], TARGETS) + np.array([1, 0])  # layer, neuron
-    by_mlp, by_z = frozen.slopes(targets.tolist())
-    downs = (weight(block.maps["down"]) for block in network.blocks)
-    per_neuron = torch.stack([slope @ down.T for slope, down in zip(by_mlp, downs, strict=True)], 1)
-    w = per_neuron * frozen.neurons  # [target, layer, pos, neuron]
+    by_mlp, by_z = frozen.gradients(targets.tolist())
+    per_neuron = [
+        (by_mlp[layer] * frozen.output_gain(layer)) @ weight(block.maps["down"]).T
+        for layer, block in enumerate(model.network.blocks)
+    ]
+    w = torch.stack(per_neuron, 1) * frozen.neurons  # [target, layer, pos, neuron]
     chosen = [
         _largest(w[index, :layer, 1:-1].abs(), SOURCES) + np.array([0, 1, 0])
         for index, (layer, _) in enumerate(targets)
@@ -197,10 +226,10 @@ def _indices(most: int) -> np.ndarray:
     return np.concatenate([np.arange(1, min(most, EVERY_INDEX) + 1), beyond])
 
 
-def _summarise(network: Network, ids: Sequence[int]) -> Arrays:
+def _summarise(model: Model, ids: Sequence[int]) -> Arrays:
     """What the curves and pictures need of one prompt's links that have mass."""
-    sources, targets, w, shares = trace_links(network, torch.tensor(ids, device=network.device))
-    at = _indices(math.prod(network.shape) * len(ids) ** 2)
+    sources, targets, w, shares = trace_links(model, torch.tensor(ids, device=model.device))
+    at = _indices(math.prod(model.shape) * len(ids) ** 2)
     rows = []
     for c in shares:
         flat, mass = c.flatten().cpu(), c.abs()
@@ -244,7 +273,6 @@ def _link(model: Model, ids: Sequence[int], found: Arrays, index: int) -> Link:
 def mediation(model: Model, prompts: Any, *, cache: PathLike | None = None) -> Mass:
     """The cumulative mass of up to 12 links in each prompt, by attention edge and by head."""
     network = model.network
-    model.check_additive("Mediation")
     encoded = [model.prompt_ids(text) for text in read_texts(prompts)]
     if not encoded or network.shape[0] < 2:
         raise InputError("Mediation needs at least one prompt, and a model of at least two layers.")
@@ -260,7 +288,7 @@ def mediation(model: Model, prompts: Any, *, cache: PathLike | None = None) -> M
         f"Tracing links, {model.name}",
         model,
         encoded,
-        lambda chunk: [_summarise(network, ids) for ids in chunk],
+        lambda chunk: [_summarise(model, ids) for ids in chunk],
         chunk=1,
         method="mediation",
         cache=cache,

@@ -1,146 +1,152 @@
-"""Evaluating a rising curve on a coarse grid, and finely where it crosses a threshold."""
+"""Parts of a model that can be switched off, and the sweep over how many of them stay live.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+Heads, attention edges and circuit edges are each a kind of `Parts`, with a fast kernel of its own
+for one question: what does the model give with only this set live, and the rest ablated?
+
+A ranking is a score for each part, however it was found. The sweep keeps the top k. With m_k as
+that run's metric, its curve is mean(m_k - m_0) / mean(m_all - m_0), never clipped or smoothed.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
-from ..cache import Arrays, as_array, map_items, stacked
-from ..checks import PathLike, Share, checked
-from ..curves import Curve, interval_of, loose_crossings, resampling
-from ..errors import InputError, refuse_unless, warn
-from ..model.model import Model
-from ..run import Judge, chosen_logits
-from ..runtime import analysis, batch_size
-from ..tasks.task import Pair, Task, at_last, check_fit, stack_pairs
+from ..cache import Arrays, as_array, stacked
+from ..curves import Curve, loose_crossings
+from ..errors import InputError, refuse_unless
+from ..model.network import EVERY
+from ..runtime import say
+from ..tasks.scores import NO_EFFECT, Scores
+from ..tasks.task import Pair, Task
+from .experiment import Experiment, PairRun
 
-
-def geometric(most: int, points: int) -> np.ndarray:
-    """0, then about `points` whole numbers from 1 to `most`."""
-    return np.union1d([0], np.geomspace(1, max(1, most), points).round().astype(int))
-
-
-def refined(
-    x: np.ndarray,
-    values: np.ndarray,
-    measure: Callable[[np.ndarray], np.ndarray],
-    threshold: float,
-    points: int,
-    within: float = 0.0,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Add columns to `values` [prompt, len(x)] until neighbours bracket each crossing of the mean.
-
-    A bracket is also narrow enough once its ends differ by a share `within`.
-    """
-    while len(loose := loose_crossings(x, values.mean(0), threshold, within)):
-        between = np.linspace(x[loose], x[loose + 1], points).round().astype(int)
-        between = np.setdiff1d(between, x)
-        x, order = np.unique(np.append(x, between), return_index=True)
-        values = np.hstack([values, measure(between)])[:, order]
-    return x, values
+Sets = Sequence[np.ndarray]  # each holds the indices of the parts that are live in one run
+RUNS_AT_ONCE = 256  # whose logits are held together
 
 
-# The results of scoring a task and of patching its heads.
+class Parts:
+    """The parts of one kind in the pairs `which` of a recorded run."""
 
-NEAR_CHANCE = 0.6  # an accuracy up to this means that the model cannot do the task
-FEW = 4  # prompts, on which a spread says nothing
-NO_EFFECT = 1e-5  # effects below this are rounding
+    unit: ClassVar[str]  # their name
+    points: ClassVar[int]  # sizes that one round of refining tries around a crossing
+    within: ClassVar[float]  # the share by which the sizes around a crossing may then differ
 
+    def __init__(self, run: PairRun, which: slice = EVERY) -> None:
+        self.run, self.which = run, which
 
-def mean_gain(gains: np.ndarray) -> float:
-    """What a share is taken of: the mean over prompts, or NaN if that is only rounding."""
-    return float(gains.mean()) if abs(gains.mean()) >= NO_EFFECT else np.nan
+    @classmethod
+    def record(cls, experiment: Experiment, pairs: Sequence[Pair]) -> Iterable[Self]:
+        """Objects that together cover `pairs`, in their order."""
+        raise NotImplementedError
 
+    @classmethod
+    def chunk(cls, experiment: Experiment, has_extras: bool) -> int:
+        """How many pairs to record at once. With extras, one object may cover only one pair."""
+        return 1
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Scores:
-    model: str
-    task: str
-    clean: np.ndarray  # [prompt]
-    corrupt: np.ndarray  # [prompt]
-    right: np.ndarray  # [prompt]: 1 where the clean prompt is answered rightly, else 0, or NaN
-    is_signed: bool = True  # the metric's zero and sign have a meaning
+    @classmethod
+    def most(cls, experiment: Experiment) -> int:
+        """How many there can be in one prompt."""
+        raise NotImplementedError
 
-    def __repr__(self) -> str:
-        return (
-            f"{self.model} on {self.task}: {len(self.clean)} pairs, accuracy {self.accuracy:.3f}, "
-            f"clean metric {self.clean.mean():.4f}, corrupt metric {self.corrupt.mean():.4f}"
-        )
+    def __len__(self) -> int:
+        raise NotImplementedError
 
-    @property
-    def accuracy(self) -> float:
-        """The share of clean prompts that the metric calls right. NaN if it judges none."""
-        return float(self.right.mean())
+    def states(self, sets: Sets) -> Tensor:
+        """The last position's final states [pair, set, width], with only each set live."""
+        raise NotImplementedError
 
-    def nothing_to_explain(self, ablation: str) -> str:
-        """A sentence, if a few corrupt prompts keep their answers. More are judged by spread."""
-        clean, corrupt = self.clean.mean(), self.corrupt.mean()
-        is_few = len(self.clean) < FEW and ablation == "corrupt"
-        if is_few and self.accuracy > 0 and corrupt > clean / 2 > 0:
-            return (
-                f"There is nothing to explain in {self.model}: the corrupt prompt keeps the "
-                f"answer. It scores {corrupt:.3f}, and the clean prompt {clean:.3f}. Change "
-                "a word that the answer depends on."
-            )
-        return ""
+    def metrics(self, sets: Sets) -> np.ndarray:
+        """[pair, set]"""
+        batches = self.states(sets).split(RUNS_AT_ONCE, 1)
+        return as_array(torch.cat([self.run.metric(batch, self.which) for batch in batches], 1))
 
-    @property
-    def doubts(self) -> list[str]:
-        """A sentence, if the model cannot do the task."""
-        if not self.accuracy <= NEAR_CHANCE:
-            return []
-        return [
-            f"{self.model} cannot do {self.task}: its accuracy is {self.accuracy:.2f}, near or "
-            "below chance. Check the answers, or use a stronger model."
-        ]
+    def effects(self, chosen: np.ndarray, live: np.ndarray | None = None) -> np.ndarray:
+        """In the first pair: how the metric moves when each of `chosen` alone leaves `live`."""
+        live = np.arange(len(self)) if live is None else live
+        whole, *without = self.metrics([live, *(live[live != part] for part in chosen)])[0]
+        return np.array(without) - whole  # the whole run shares the others' rounding
 
-    def doubts_under(self, ablation: str, gains: np.ndarray) -> list[str]:
-        """Reasons not to trust a share of `gains` [prompt], the effect that is to be explained."""
-        doubts = [*self.doubts, *filter(None, [self.nothing_to_explain(ablation)])]
-        low, high = interval_of(resampling(len(gains)) @ gains / len(gains))
-        if low > NO_EFFECT or (high < -NO_EFFECT and not self.is_signed):
-            return doubts
-        return [
-            *doubts,
-            f"These parts of {self.model} carry none of {self.task}: their joint effect "
-            f"({low:.3g} to {high:.3g}) is not clearly above 0, so a share of it is noise. Use "
-            "more prompts, or corrupt prompts that change the answer.",
-        ]
+    def top(self, order: np.ndarray, count: int) -> tuple[np.ndarray, int]:
+        """The set of the first `count` parts of `order`, and the size that it stands for."""
+        return order[:count], count
 
+    def active(self) -> int:
+        """How many parts an ablation changes at all."""
+        return len(self)
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Effects:
-    scores: Scores
-    direction: str
-    values: np.ndarray  # [prompt, layer, head], then perhaps [pos]: patched minus unpatched
-    is_estimate: bool = False  # from gradients, not from patching
-    tokens: list[list[str]] = field(default_factory=list)  # of each prompt, if by position
-    site: str = "heads"  # otherwise the values are [prompt, layer, pos]
+    @classmethod
+    def map(
+        cls,
+        experiment: Experiment,
+        what: str,
+        work: Callable[[Self, Any], Arrays],
+        extras: Sequence[np.ndarray] | None = None,
+        options: object = None,
+    ) -> list[Arrays]:
+        """For each pair, its baseline and its row of what `work` gives.
 
-    def __repr__(self) -> str:
-        by_position = self.tokens and self.site == "heads"
-        mean = np.nanmean(np.nansum(self.values, -1) if by_position else self.values, 0)
-        joint = "." if self.site == "heads" else " at position "
-        top = zip(*np.unravel_index(np.argsort(-abs(mean), None)[:5], mean.shape), strict=True)
-        heads = ", ".join(f"{layer}{joint}{at} ({mean[layer, at]:+.3f})" for layer, at in top)
-        kind = "Estimated effects" if self.is_estimate else "Effects"
-        return f"{kind} in {self.scores.model} on {self.scores.task}, largest first: {heads}"
-
-    @checked
-    def important(self, share: Share = 0.05) -> dict[str, float]:
-        """How many places, and how many layers and positions with one, an average prompt has.
-
-        A place counts if patching it alone moves the metric by `share` of the mean difference
-        between the clean and corrupt metric.
+        `work` gets the parts and, if there are `extras`, their pair's.
         """
-        large = abs(self.values) >= share * abs((self.scores.clean - self.scores.corrupt).mean())
-        flat = large.reshape(*large.shape[:2], -1)
-        counts = {"places": flat.sum((1, 2)), "layers": flat.any(2).sum(1)}
-        if self.tokens:
-            counts["positions"] = large.reshape(len(large), -1, large.shape[-1]).any(1).sum(1)
-        return {name: float(count.mean()) for name, count in counts.items()}
+        pairs = experiment.task.pairs
+        keys = [None] * len(pairs) if extras is None else [digest(extra) for extra in extras]
+        extra_of = dict(zip(keys, extras or keys, strict=True))
+
+        def on_chunk(items: Sequence[tuple[Pair, Any]]) -> list[Arrays]:
+            rows: list[Arrays] = []
+            for parts in cls.record(experiment, [pair for pair, _ in items]):
+                found = work(parts, extra_of[items[len(rows)][1]])
+                found["baseline"] = as_array(parts.run.baseline[parts.which])
+                for index in range(len(found["baseline"])):
+                    rows.append({name: np.asarray(x[index]) for name, x in found.items()})
+            return rows
+
+        items, chunk = list(zip(pairs, keys, strict=True)), cls.chunk(experiment, bool(extras))
+        return experiment.map(f"{what} {cls.unit}", on_chunk, items, chunk, options)
+
+
+def digest(*arrays: np.ndarray) -> bytes:
+    """Stands for the arrays in a key of the cache."""
+    each = (hashlib.sha256(np.ascontiguousarray(array).tobytes()).digest() for array in arrays)
+    return hashlib.sha256(b"".join(each)).digest()
+
+
+def shares(metrics: np.ndarray, none: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """`metrics` [prompt, set], where the means of `none` and `whole` [prompt] are 0 and 1."""
+    gain = (whole - none).mean()
+    return (metrics - none[:, None]) / (gain if abs(gain) >= NO_EFFECT else np.nan)
+
+
+def ranked_by(ranking: str, helps: Sequence[np.ndarray], seed: int) -> list[np.ndarray]:
+    """Scores for the sweep, from how much each part of each prompt helps the metric."""
+    if ranking == "random":
+        rng = np.random.default_rng(seed)
+        return [-np.argsort(rng.permutation(len(each))) for each in helps]
+    return [each if ranking == "signed" else abs(each) for each in helps]
+
+
+def fitting_part(ranking: str, fit_on: Task | None, task: Task) -> Task | None:
+    """The prompts on which a shared ranking is made: those of `fit_on` that are not judged."""
+    if (ranking == "shared") != (fit_on is not None):
+        raise InputError("ranking='shared' and fit_on=, a task of other prompts, go together.")
+    if fit_on is None:
+        return None
+    judged = task.marks
+    others = tuple(pair for pair in fit_on.pairs if pair.mark not in judged)
+    if not others:
+        raise InputError(
+            "fit_on has only prompts that are also judged, which would flatter the ranking. Fit on "
+            "task[32:], say, and judge task[:32]."
+        )
+    if len(others) < len(fit_on):
+        say(f"Left out {len(fit_on) - len(others)} prompts of fit_on, which are also judged.")
+    return replace(fit_on, pairs=others)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -150,6 +156,9 @@ class GainCurve(Curve):
     scores: Scores
     gains: np.ndarray  # [prompt]: m_all - m_0
     ablation: str
+    ranking: str
+    n: np.ndarray  # [len(x)]: how many parts of the ranking were taken for each size
+    active: np.ndarray  # [prompt]: parts whose output the ablation changes
 
     @property
     def nothing_to_explain(self) -> str:
@@ -162,8 +171,8 @@ class GainCurve(Curve):
         return float(self.gains.mean() / gap) if gap else float("nan")
 
     @property
-    def doubts(self) -> list[str]:
-        return self.scores.doubts_under(self.ablation, self.gains)
+    def warnings(self) -> list[str]:
+        return self.scores.warnings_under(self.ablation, self.gains)
 
     def by_prompt(self) -> pd.DataFrame:
         """m_k - m_0 in the metric's own units: a row for each prompt, and a column for each k."""
@@ -179,75 +188,75 @@ class GainCurve(Curve):
         }
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class EffectCurve(GainCurve):
-    ranks: np.ndarray  # [prompt, layer, head]: 0 for the head that is kept first
-    active: np.ndarray  # [prompt]: heads whose output differs between the two prompts
-    ranking: str
-    strength: np.ndarray  # [layer, head]: the mean absolute effect, or else the mean rank reversed
-
-    @checked
-    def heads(self, threshold: Share = 0.9) -> pd.DataFrame:
-        """The heads in the circuit at `threshold`, and the share of prompts that keep each."""
-        share = (self.ranks < self.x[self._reaching(threshold)]).mean(0)
-        layer, head = share.nonzero()
-        frame = pd.DataFrame({"layer": layer, "head": head, "share": share[layer, head]})
-        order = np.lexsort((-self.strength[layer, head], -share[layer, head]))
-        return frame.iloc[order].reset_index(drop=True)
-
-    def summary(self, threshold: float = 0.9) -> dict[str, Any]:
-        return super().summary(threshold) | {"active_heads": float(self.active.mean())}
+def geometric(most: int, points: int) -> np.ndarray:
+    """0, then about `points` whole numbers from 1 to `most`."""
+    return np.union1d([0], np.geomspace(1, max(1, most), points).round().astype(int))
 
 
-# `score_task`: the metric on clean and corrupt prompts, with nothing patched.
+def sweep(
+    kind: type[Parts],
+    experiment: Experiment,
+    scores: Sequence[np.ndarray],
+    *,
+    ranking: str,
+    grid: int | None,
+    threshold: float,
+    force: bool,
+) -> GainCurve:
+    """The curve of `scores`: one array for each prompt, or one for all. Higher is kept sooner.
 
+    Without a `grid` it has every size. Otherwise it starts from about that many, and is refined
+    wherever the mean crosses `threshold`.
+    """
+    task = experiment.task
+    orders = [np.argsort(-each, kind="stable").astype(np.int32) for each in scores]
+    extras, shared = (orders, None) if orders[1:] else (None, digest(orders[0]))
 
-def as_scores(model: Model, task: Task, baselines: np.ndarray) -> Scores:
-    """Wrap each prompt's `Judge.baseline`."""
-    if not np.isfinite(baselines[:, :2]).all():
-        raise InputError(f"The metric of {task.name} is not finite on every prompt. Correct it.")
-    clean, corrupt, right = baselines.T
-    return Scores(model.name, task.name, clean, corrupt, right, task.scorer.is_signed)
+    def measure(counts: np.ndarray) -> list[Arrays]:
+        def work(parts: Parts, own: np.ndarray | None) -> Arrays:
+            order = orders[0] if own is None else own
+            sets, sizes = zip(*(parts.top(order, int(count)) for count in counts), strict=True)
+            # The sets are nested, so those of one length are equal, and are run once.
+            _, first, which = np.unique([*map(len, sets)], return_index=True, return_inverse=True)
+            kept = parts.metrics([sets[index] for index in first])[:, which]
+            each = np.ones((len(kept), 1), int)
+            return {"kept": kept, "sizes": each * sizes, "active": each[:, 0] * parts.active()}
 
+        return kind.map(experiment, "Keeping", work, extras, (counts.tolist(), shared))
 
-def warn_of(doubts: Sequence[str]) -> None:
-    for doubt in doubts:
-        warn(doubt)
+    most = kind.most(experiment)
+    n = np.arange(most + 1) if grid is None else geometric(most, grid)
+    results = measure(n)
+    kept, sizes = stacked(results, "kept"), stacked(results, "sizes").mean(0)
+    none, whole = kept[:, 0], kept[:, -1]
+    while len(
+        loose := loose_crossings(n, shares(kept, none, whole).mean(0), threshold, kind.within)
+    ):
+        between = np.setdiff1d(
+            np.linspace(n[loose], n[loose + 1], kind.points).round().astype(int), n
+        )
+        more = measure(between)
+        n, in_order = np.unique(np.append(n, between), return_index=True)
+        kept = np.hstack([kept, stacked(more, "kept")])[:, in_order]
+        sizes = np.append(sizes, stacked(more, "sizes").mean(0))[in_order]
 
-
-def _scores(model: Model, task: Task, cache: PathLike | None) -> Scores:
-    check_fit(model, task)
-
-    def work(pairs: Sequence[Pair]) -> list[Arrays]:
-        ids, last = stack_pairs(pairs, model.device)
-        run = model.network.hidden if model.is_fast else model.logits
-        states = at_last(run(ids.flatten(0, 1)).unflatten(0, (2, -1)), last)
-        unembed = model.network.unembed if model.is_fast else chosen_logits
-        return [{"baseline": row} for row in as_array(Judge(task, pairs, unembed, states).baseline)]
-
-    length = task.length
-    results = map_items(
-        f"Scoring {task.name}, {model.name}",
-        model,
-        task.pairs,
-        work,
-        chunk=batch_size(model.device, 8 * length * (model.vocab + 6 * model.shape[1] * length)),
-        method="score",
-        task=task,
-        cache=cache,
+    x, first = np.unique(np.ceil(sizes).astype(int), return_index=True)
+    last = np.append(first[1:], len(n)) - 1  # of the counts that round to one size
+    curve = GainCurve(
+        experiment.model.name,
+        kind.unit,
+        x,
+        shares(kept, none, whole)[:, last],
+        prompt=np.arange(len(task)),
+        prompts=len(task),
+        scores=experiment.scores(stacked(results, "baseline")),
+        gains=whole - none,
+        ablation=experiment.ablation,
+        ranking=ranking,
+        n=n[first],
+        active=stacked(results, "active"),
+        source=task.identity,
+        threshold=None if grid is None else threshold,
     )
-    return as_scores(model, task, stacked(results, "baseline"))
-
-
-def check_able(model: Model, task: Task, force: bool, cache: PathLike | None) -> None:
-    """Refuse a task that the model cannot do, before any long work on it."""
-    if not force:
-        refuse_unless(force, _scores(model, task, cache).doubts)
-
-
-@analysis
-def score_task(model: Model, task: Task, *, cache: PathLike | None = None) -> Scores:
-    """The metric on each clean and corrupt prompt. Warns if the accuracy is near chance."""
-    scores = _scores(model, task, cache)
-    warn_of(scores.doubts)
-    return scores
+    refuse_unless(force, curve.warnings)
+    return curve

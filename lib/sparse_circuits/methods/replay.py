@@ -1,4 +1,4 @@
-"""The fast path's engine: many runs of one prompt, each with some heads' z replaced.
+"""The kernel of heads: many runs of one prompt, each with some heads' z replaced.
 
 A run is a mask [layer, head] of the heads that take their z from a donor. No number is computed
 twice, and none that cannot reach the metric:
@@ -14,21 +14,17 @@ The tree is planned on the host from the masks alone, so the loop never waits fo
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.block import Layout, Projections
+from ..model.attention import Layout, Projections
 from ..model.kernels import packing_pays
 from ..model.network import Network
-from ..model.sites import Tape
-from ..run import Judge, chosen_logits
 from ..runtime import batch_size, in_batches
-from ..tasks.task import Pair, Task, at_last, stack_pairs
 
 # Rows that go through an MLP together. More would push its neurons out of the cache, but the
 # default kernel lays the weights out anew for each product, and so gains from fewer products.
@@ -72,15 +68,6 @@ def _take(rows: Tensor, index: Tensor) -> Tensor:
     return rows.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
-@dataclass(frozen=True)
-class Recording:
-    """One unpatched run of one prompt."""
-
-    ids: Tensor  # [pos]
-    projections: list[Projections]  # of each layer, [pos, ...]
-    z: Tensor  # [layer, pos, head, d_head]
-
-
 def _gather(fresh: Projections, shared: Projections, rows_of: Tensor, queries: int) -> Projections:
     """From rows to [state, pos, ...]: the last `queries` queries, and every key and value."""
     prefix = len(shared.k)
@@ -96,16 +83,20 @@ def _gather(fresh: Projections, shared: Projections, rows_of: Tensor, queries: i
     return Projections(**inputs)
 
 
-def replay(
-    network: Network, base: Recording, donor: Tensor, differs: np.ndarray, masks: np.ndarray
+def _replay_tree(
+    network: Network,
+    ids: Tensor,
+    projections: Sequence[Projections],
+    donor: Tensor,
+    differs: np.ndarray,
+    masks: np.ndarray,
 ) -> Tensor:
-    """The last position's normalised final state [run, width], for masks [run, layer, head]."""
-    device, length = network.device, len(base.ids)
+    device, length = network.device, len(ids)
     prefix = int((differs & masks.max(0)[:, None]).nonzero()[1].min(initial=length - 1))
     levels, final_rows = plan(masks, differs[:, prefix:])
     position = torch.arange(length - prefix, device=device)
     rotations = network.rotations(prefix + position[None])
-    resid = network.embed(base.ids[prefix:], prefix + position)  # [row, width]
+    resid = network.embed(ids[prefix:], prefix + position)  # [row, width]
 
     for layer, (block, level) in enumerate(zip(network.blocks, levels, strict=True)):
         angles = rotations[layer]
@@ -114,7 +105,7 @@ def replay(
             torch.from_numpy(array).to(device, non_blocking=True) for array in level
         )
         start = length - 1 if layer == len(levels) - 1 else prefix  # the first query
-        shared = base.projections[layer].at(slice(prefix))
+        shared = projections[layer].at(slice(prefix))
         z = block.attend(
             _gather(block.project(resid, rotation), shared, rows_of, length - start),
             Layout.causal(length, device, first_query=start),
@@ -127,95 +118,27 @@ def replay(
     return network.final_norm(resid[torch.from_numpy(final_rows).to(device)])
 
 
-@dataclass(frozen=True)
-class FastPair:
-    """A prompt pair, recorded and ready to be patched. `plain.PlainPair` is its slow twin."""
+def replay(
+    network: Network,
+    ids: Tensor,
+    projections: Sequence[Projections],
+    donor: Tensor,
+    differs: np.ndarray,
+    masks: np.ndarray,
+) -> Tensor:
+    """The last position's normalised final state [run, width], for masks [run, layer, head].
 
-    network: Network
-    pair: Pair
-    recordings: tuple[Recording, Recording]
-    judge: Judge
+    `projections` are each layer's in the unpatched run of `ids`. `differs` [layer, pos, head] says
+    where the `donor`'s z is not that run's own.
+    """
+    # A run that replaces only outputs by their equals is the unpatched run.
+    masks = masks & (masks & differs.any(1)).any((1, 2), keepdims=True)
+    distinct, which = np.unique(masks.reshape(len(masks), -1), axis=0, return_inverse=True)
+    distinct = distinct.reshape(-1, *masks.shape[1:])
 
-    @property
-    def z(self) -> tuple[Tensor, Tensor]:
-        return self.recordings[0].z, self.recordings[1].z
+    def work(part: slice) -> Tensor:
+        return _replay_tree(network, ids, projections, donor, differs, distinct[part])
 
-    def states(self, side: int, donor: Tensor, masks: np.ndarray) -> Tensor:
-        """The final states [run, width] of the clean (0) or corrupt (1) prompt under each mask."""
-        network, base = self.network, self.recordings[side]
-        length = len(base.ids)
-        differs = (donor != base.z).any(-1).cpu().numpy()  # [layer, pos, head]
-        # A run that replaces only outputs by their equals is the unpatched run.
-        masks = masks & (masks & differs.any(1)).any((1, 2), keepdims=True)
-        distinct, which = np.unique(masks.reshape(len(masks), -1), axis=0, return_inverse=True)
-        distinct = distinct.reshape(-1, *masks.shape[1:])
-
-        def work(part: slice) -> Tensor:
-            return replay(network, base, donor, differs, distinct[part])
-
-        size = batch_size(network.device, 4 * length * (24 * network.width + 6 * differs[0].size))
-        return torch.cat(list(in_batches(work, len(distinct), size)))[which.ravel()]
-
-
-def record(network: Network, task: Task, pairs: Sequence[Pair]) -> Iterator[FastPair]:
-    """Run the clean and corrupt prompts of `pairs` in one batch."""
-    ids, last = stack_pairs(pairs, network.device)
-    projections, outputs = Tape(), Tape()
-    states = at_last(network.hidden(ids, projections=projections, z=outputs), last)
-    z = outputs.stack(2)  # [side, pair, layer, pos, head, d_head]
-    for index, pair in enumerate(pairs):
-        length, same = len(pair.clean), pair.first_difference
-        z[1, index, :, :same] = z[0, index, :, :same]  # equal but for rounding; now exactly so
-        clean, corrupt = (
-            Recording(
-                ids[side, index, :length],
-                [layer.at((side, index, slice(length))) for layer in projections.values()],
-                z[side, index, :, :length],
-            )
-            for side in range(2)
-        )
-        judge = Judge(task, [pair], network.unembed, states[index, None])
-        yield FastPair(network, pair, (clean, corrupt), judge)
-
-
-# The plain path: patching with TransformerLens hooks, one whole forward pass for each run.
-#
-# It serves the architectures that the fast path does not, and is the oracle of the tests.
-
-
-def _hook_names(bridge: Any) -> list[str]:
-    return [f"blocks.{layer}.attn.hook_z" for layer in range(len(bridge.blocks))]
-
-
-def bridge_z(bridge: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits, and z [layer, prompt, pos, head, d_head]."""
-    names = _hook_names(bridge)
-    logits, cache = bridge.run_with_cache(ids, names_filter=names)
-    return logits, torch.stack([cache[name] for name in names])
-
-
-class PlainPair:
-    def __init__(self, bridge: Any, device: torch.device, task: Task, pair: Pair) -> None:
-        self.bridge, self.pair = bridge, pair
-        self.ids = torch.tensor([pair.clean, pair.corrupt], device=device)
-        logits, z = bridge_z(bridge, self.ids)
-        self.vocab = logits.shape[-1]
-        self.judge = Judge(task, [pair], chosen_logits, logits[None, :, -1])
-        self.z = z[:, 0], z[:, 1]  # each [layer, pos, head, d_head]
-
-    def states(self, side: int, donor: Tensor, masks: np.ndarray) -> Tensor:
-        """The last logits [run, vocab] of the clean (0) or corrupt (1) prompt under each mask."""
-
-        def work(part: slice) -> Tensor:
-            patched = torch.tensor(masks[part], device=donor.device)
-
-            def patch(z: Tensor, hook: Any) -> Tensor:  # [run, pos, head, d_head]
-                layer = hook.layer()
-                return torch.where(patched[:, layer, None, :, None], donor[layer], z)
-
-            ids = self.ids[side].expand(len(patched), -1)
-            hooks = [(name, patch) for name in _hook_names(self.bridge)]
-            return self.bridge.run_with_hooks(ids, fwd_hooks=hooks)[:, -1].clone()
-
-        size = batch_size(donor.device, 8 * self.ids.shape[1] * self.vocab)
-        return torch.cat(list(in_batches(work, len(masks), size)))
+    size = batch_size(network.device, 4 * len(ids) * (24 * network.width + 6 * differs[0].size))
+    states = torch.cat(list(in_batches(work, len(distinct), size)))
+    return states[torch.from_numpy(which.ravel()).to(states.device)]

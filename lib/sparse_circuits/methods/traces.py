@@ -1,4 +1,19 @@
-"""Traces: the attention edges that explain one prompt pair, and summaries over many."""
+"""`trace`: which token reads which, for one prompt pair.
+
+A set of attention edges explains (m - m_0) / (m_all - m_0), where m is the metric with only that
+set live, m_0 with none and m_all with all. A trace is the smallest set found for which that is
+within 1 - threshold of 1. Overshooting does not count. The search has two steps:
+
+1. Score every attention edge, keep a part of them with the largest absolute scores, and repeat
+   until nothing that small fits. Scores depend on what is live, so an attention edge that was
+   dropped is still scored, and can come back.
+2. Take the smallest set that fitted, and leave out its weakest attention edges one at a time, in
+   exact runs. Drop as many of the least missed as can go together, and repeat.
+
+Attention edges that work against the answer are as welcome as any. Without them, a few large ones
+would reach 1 by chance, on their way far past it. Each step stops after a fixed amount of work, so
+the result does not depend on the machine's speed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,16 +22,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..cache import Arrays, as_array, map_items
+from ..cache import Arrays, as_array, stacked
 from ..checks import Count, PathLike, Share, checked
 from ..curves import interval_of, weights
 from ..errors import InputError, refuse_unless, warn
 from ..model.model import Model
 from ..runtime import analysis
 from ..tasks.read import typed_pair
-from ..tasks.task import Metric, Pair, Task, check_fit
-from .messages import MessageAblation, Messages, check_size
-from .parts import as_scores, check_able, warn_of
+from ..tasks.task import Metric, Pair, Task
+from .experiment import Experiment, check_able
+from .messages import POINTS, AttentionEdges, MessageAblation, check_size
+from .parts import shares
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -120,46 +136,24 @@ class Traces:
         return pd.DataFrame(columns | {"explained": explained}).reset_index(names="prompt")
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Patterns:
-    """Some heads' attention on one prompt."""
-
-    model: str
-    tokens: list[str]
-    heads: list[tuple[int, int]]
-    values: np.ndarray  # [head, query, key]
-
-    def __repr__(self) -> str:
-        return f"{self.model}: the patterns of {len(self.heads)} heads on {len(self.tokens)} tokens"
-
-
-# The search for a small set of attention edges whose explained effect is near 1.
-#
-# 1. Score every attention edge, keep a part of them with the largest absolute scores, and repeat
-#    until nothing that small fits. Scores depend on what is live, so an attention edge that was
-#    dropped is still scored, and can come back.
-# 2. Take the smallest set that fitted, and leave out its weakest attention edges one at a time, in
-#    exact runs. Drop as many of the least missed as can go together, and repeat.
-#
-# Attention edges that work against the answer are as welcome as any. Without them, a few large
-# ones would reach 1 by chance, on their way far past it. Each step stops after a fixed amount of
-# work,
-# so the result does not depend on the machine's speed.
-
-POINTS = 2  # masks over which a gradient is averaged
+SEARCH_POINTS = 2  # masks over which a gradient is averaged
 MISSES = 3  # rounds in a row without a set that fits, after which the first step ends
 WORK = 20  # of the second step: exact runs times their positions, for each attention edge
 
 
+def explained(messages: AttentionEdges, metrics: np.ndarray) -> np.ndarray:
+    """Of each set, from its metric [1, set]."""
+    return shares(metrics, np.array([messages.none]), np.array([messages.all]))[0]
+
+
 class Search:
-    def __init__(self, messages: Messages, threshold: float) -> None:
+    def __init__(self, messages: AttentionEdges, threshold: float) -> None:
         self.messages, self.slack = messages, 1 - threshold + 1e-6
-        self.gain = messages.all - messages.none
         self.best = np.arange(len(messages.edges))
 
     def explained(self, sets: list[np.ndarray]) -> np.ndarray:
         """Of each set, by an exact run. The smallest that fits is remembered."""
-        values = (self.messages.metrics(sets) - self.messages.none) / self.gain
+        values = explained(self.messages, self.messages.metrics(sets))
         fitting = [s for s, value in zip(sets, values, strict=True) if abs(value - 1) <= self.slack]
         self.best = min([self.best, *fitting], key=len)
         return values
@@ -172,11 +166,11 @@ class Search:
     def _shrink(self) -> np.ndarray:
         live, strength, misses = self.best, np.zeros(len(self.best)), 0
         while misses < MISSES and len(live) > 1:
-            strength = strength / 2 + abs(self.messages.scores(live, POINTS))
+            strength = strength / 2 + abs(self.messages.gradients(live, SEARCH_POINTS))
             order, before = np.argsort(-strength, kind="stable"), len(self.best)
-            shares = [0.15, 0.4] if len(live) > 1000 else [0.65, 0.75, 0.87]
-            shares = [0.45, 0.7] if len(live) == len(strength) <= 1000 else shares  # the first cut
-            sets = [order[: int(share * len(live))] for share in shares]
+            cuts = [0.15, 0.4] if len(live) > 1000 else [0.65, 0.75, 0.87]
+            cuts = [0.45, 0.7] if len(live) == len(strength) <= 1000 else cuts  # the first cut
+            sets = [order[: int(cut * len(live))] for cut in cuts]
             self.explained(sets)
             live, misses = sets[0], misses + 1 if len(self.best) == before else 0
         return strength
@@ -194,12 +188,6 @@ class Search:
             if len(self.best) == len(live):
                 break
 
-
-# `trace`: which token reads which, for one prompt pair.
-#
-# A set of attention edges explains (m - m_0) / (m_all - m_0), where m is the metric with only that
-# set live, m_0 with none and m_all with all. A trace is the smallest set found for which that is
-# within 1 - threshold of 1. Overshooting does not count.
 
 PLACE = ["layer", "head", "query", "key"]
 LEAST_GAIN = 1e-4  # in the metric's units, and
@@ -221,7 +209,7 @@ def _check_edges(edges: pd.DataFrame, model: Model, task: Task) -> None:
         raise InputError("edges has a key after its query, which no token can read. Swap the two.")
 
 
-def _chosen(messages: Messages, edges: pd.DataFrame) -> np.ndarray:
+def _chosen(messages: AttentionEdges, edges: pd.DataFrame) -> np.ndarray:
     """Those of `edges` that can matter. The others change nothing, live or not."""
     every = pd.MultiIndex.from_arrays(messages.places(np.arange(len(messages.edges))).T)
     return np.flatnonzero(every.isin(pd.MultiIndex.from_frame(edges[PLACE])))
@@ -234,17 +222,18 @@ def _has_effect(metric: Metric, whole: float, gain: float) -> bool:
     return gain >= max(LEAST_GAIN, LEAST_SHARE * abs(whole))
 
 
-def _find(messages: Messages, threshold: float, edges: pd.DataFrame | None) -> Arrays:
-    baseline, gain = as_array(messages.judge.baseline[0]), messages.all - messages.none
+def _find(messages: AttentionEdges, threshold: float, edges: pd.DataFrame | None) -> Arrays:
+    baseline, gain = as_array(messages.run.baseline[0]), messages.all - messages.none
     found = {"baseline": baseline, "none": np.array(messages.none)}
-    if not _has_effect(messages.judge.metric, messages.all, gain):
+    if not _has_effect(messages.run.experiment.task.scorer, messages.all, gain):
         return found
     live = Search(messages, threshold).run() if edges is None else _chosen(messages, edges)
     return found | {
-        "metric": messages.metrics([live])[0],
+        "metric": (metric := messages.metrics([live]))[0, 0],
+        "explained": explained(messages, metric)[0],
         "places": messages.places(live),
         "open": (messages.patterns.flatten()[messages.edges[live]] != 0).cpu().numpy(),
-        "effect": messages.scores(live, points=4)[live] / gain,
+        "effect": messages.gradients(live, POINTS)[live] / gain,
     }
 
 
@@ -263,8 +252,8 @@ def _as_trace(model: Model, task: Task, pair: Pair, found: Arrays) -> Trace:
     )
     answer = f"{right} over {wrong}" if task.scorer.needs_answers else task.scorer.name
     metrics = {"all": whole, "none": none, "trace": metric}
-    explained = (metric - none) / (whole - none)
-    return Trace(model.name, tokens, model.labels(pair.corrupt), answer, edges, explained, metrics)
+    corrupt, share = model.labels(pair.corrupt), float(found["explained"])
+    return Trace(model.name, tokens, corrupt, answer, edges, share, metrics)
 
 
 @analysis
@@ -290,7 +279,8 @@ def trace(
     if not isinstance(task, str) and (corrupt, answer, wrong_answer) != (None, None, None):
         raise InputError("A task brings its own prompts. Give any threshold as threshold=.")
     task = typed_pair(model, task, corrupt, answer, wrong_answer) if isinstance(task, str) else task
-    check_fit(model, task)
+    cache = cache if edges is None else None
+    experiment = Experiment(model, task, ablation, packs=False, cache=cache)
     check_size(model, task)
     if edges is not None:
         _check_edges(edges, model, task)
@@ -298,19 +288,10 @@ def trace(
         check_able(model, task, force, cache)
 
     def work(pairs: Sequence[Pair]) -> list[Arrays]:
-        each = (Messages(model.network, task, p, ablation, edges is not None) for p in pairs)
+        each = (AttentionEdges(experiment, pair, every=edges is not None) for pair in pairs)
         return [_find(messages, threshold, edges) for messages in each]
 
-    results = map_items(
-        f"Tracing {task.name}, {model.name}",
-        model,
-        task.pairs,
-        work,
-        chunk=1,
-        method=("trace", threshold, ablation),
-        task=task,
-        cache=cache if edges is None else None,
-    )
+    results = experiment.map("Tracing", work, task.pairs, chunk=1, options=threshold)
     traces = [
         _as_trace(model, task, pair, found) if "places" in found else None
         for pair, found in zip(task.pairs, results, strict=True)
@@ -322,10 +303,10 @@ def trace(
             f"prompt, {other:.3f} on the corrupt one, and {none:.3f} with no attention edge live. "
             "Attention must raise it. Change an earlier word that the answer depends on."
         )
-    scores = as_scores(model, task, np.stack([found["baseline"] for found in results]))
+    scores = experiment.scores(stacked(results, "baseline"))
     refuse_unless(force, [*filter(None, [scores.nothing_to_explain(ablation)])])
     if len(task) == 1:  # its effect is exact, whichever answer the model prefers
-        warn_of(scores.doubts)
+        warn(*scores.warnings)
     if None in traces:
         warn(
             f"{traces.count(None)} prompts of {task.name} have nothing to explain in {model.name}."
@@ -333,13 +314,3 @@ def trace(
     if len(task) == 1:
         return traces[0]
     return Traces(model.name, task.title, task.identity, traces)
-
-
-@analysis
-def head_patterns(model: Model, prompt: str | Task, heads: Any) -> Patterns:
-    """The attention of `heads`, a list of (layer, head)s, on a text or a task's first prompt."""
-    if not isinstance(prompt, str):
-        check_fit(model, prompt[:1])
-    ids = model.prompt_ids(prompt) if isinstance(prompt, str) else prompt.pairs[0].clean
-    chosen, patterns = model.checked_heads(heads), as_array(model.patterns(ids)[0])
-    return Patterns(model.name, model.labels(ids), chosen, np.stack([patterns[h] for h in chosen]))

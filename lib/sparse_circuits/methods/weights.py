@@ -1,4 +1,13 @@
-"""Relations: pairs of a source word and a target word, as token ids."""
+"""What a head's weights do: the head as a table from tokens to logits.
+
+A head maps a token with embedding e to the logits `e W_V W_O U`. Above layer 0, e is first
+replaced by `mlp_0(norm_2(e))`. Weights are raw: nothing is folded or centred. The table has rank
+d_head, so it is only ever formed tile by tile, from the factors `e W_V` and `W_O U`.
+
+- A token's saliency is |e W_V W_O| / |e|. Input skewness is its skewness over the vocabulary.
+- Output space is the share of tokens that are some token's top target, with U at unit length.
+- A relation's score is the share of its pairs whose target is among the source's top k logits.
+"""
 
 import functools
 import os
@@ -16,8 +25,8 @@ from ..cache import Arrays, map_items, stacked
 from ..checks import Count, PathLike, Whole
 from ..errors import InputError, check_choice, warn
 from ..files import read_data
+from ..model.argmax import top_targets
 from ..model.block import weight
-from ..model.kernels import top_targets
 from ..model.model import Model
 from ..runtime import analysis
 from ..tables import read_table
@@ -59,13 +68,6 @@ def relation_ids(model: Model, relation: Any, only_targets: bool = False) -> lis
     if len(pairs) < len(words) and not (isinstance(relation, str) and relation in SHIPPED):
         warn(f"Left out {len(words) - len(pairs)} of {len(words)} pairs: a word is several tokens.")
     return pairs
-
-
-# A head as a table from tokens to logits, and the choice of heads to read.
-#
-# A head maps a token with embedding e to the logits `e W_V W_O U`. Above layer 0, e is first
-# replaced by `mlp_0(norm_2(e))`. Weights are raw: nothing is folded or centred. The table has rank
-# d_head, so it is only ever formed tile by tile, from the factors `e W_V` and `W_O U`.
 
 
 class HeadReader:
@@ -120,11 +122,6 @@ def head_frame(model: Model, heads: list[tuple[int, int]], **columns: Any) -> pd
     frame = pd.DataFrame(heads, columns=["layer", "head"]).assign(**columns)
     frame.attrs = {"model": model.name, "heads": int(np.prod(model.shape))}
     return frame
-
-
-# Which tokens a head maps to which: its salient tokens, and its scores on a relation.
-#
-# A relation's score is the share of its pairs whose target is among the source's top k logits.
 
 
 @analysis
@@ -199,12 +196,6 @@ def relation_scores(
         "pairs": len(sources),
     }
     return frame
-
-
-# Two statistics of a head, over the whole vocabulary.
-#
-# - A token's saliency is |e W_V W_O| / |e|. Input skewness is its skewness over the vocabulary.
-# - Output space is the share of tokens that are some token's top target, with U at unit length.
 
 
 def reference_shares(model: Model) -> dict[str, float]:

@@ -17,7 +17,7 @@ from ..checks import Count, Number, validated
 from ..errors import InputError
 from ..files import check_version, checksum, read_json, read_tensors, write_json, write_tensors
 from .block import weight
-from .gates import BudgetGate, PaperGate
+from .gates import GATES
 from .network import Network
 
 VERSION = 1
@@ -79,10 +79,7 @@ class Adapter(nn.Module):
         rng = torch.Generator().manual_seed(seed)
         heads = network.shape[1]
         self.gates: Any = nn.ModuleList(
-            BudgetGate(heads, network.width, gate_bias)
-            if gate == "budget"
-            else PaperGate(gate_bias)
-            for _ in network.blocks
+            GATES[gate](heads, network.width, gate_bias) for _ in network.blocks
         )
         self.updates: Any = nn.ModuleList(
             nn.ModuleDict({n: Update(weight(m).shape, rank, rng) for n, m in block.maps.items()})

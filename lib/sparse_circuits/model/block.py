@@ -1,135 +1,19 @@
-"""A normalisation layer taken apart, for analyses that differentiate through it or freeze it.
+"""One layer of a transformer, described by its parts so that it fits every family.
 
-Every family's is `gain * norm_scale(x) * centre(x) + bias`. RMS norms do not centre.
+Every family's norm is `gain * scale(x) * centre(x) + bias`. RMS norms do not centre.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .gates import HIDDEN, Gate
+from .attention import Layout, Projections, attend, ungrouped
+from .gates import Gate
 from .sites import NO_HOOKS, Sites
-
-
-def centre(norm: nn.Module, x: Tensor, axis: int = -1) -> Tensor:
-    return x if "RMS" in type(norm).__name__ else x - x.mean(axis, keepdim=True)
-
-
-def norm_scale(norm: nn.Module, x: Tensor) -> Tensor:
-    """One over the root mean square of the centred input: [..., 1]."""
-    epsilon = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", 1e-5)
-    return (centre(norm, x).square().mean(-1, keepdim=True) + epsilon).rsqrt()
-
-
-def fold(norm: nn.Module, matrix: Tensor) -> Tensor:
-    """`matrix` [width, ...] with the centring and gain that come before it multiplied in."""
-    gain = getattr(norm, "weight", None)
-    if gain is not None:
-        matrix = gain.view(-1, *[1] * (matrix.ndim - 1)) * matrix
-    return centre(norm, matrix, axis=0)
-
-
-# The one attention function, with its gate.
-
-
-class Projections(NamedTuple):
-    """What attention reads from its input. Leading axes are [..., pos], or [row]."""
-
-    q: Tensor  # [..., head, d_head]
-    k: Tensor  # [..., kv_head, d_head]
-    v: Tensor  # [..., kv_head, d_head]
-    query_term: Tensor | None  # [..., head], for the gate
-    key_term: Tensor | None  # [..., head], for the gate
-
-    def at(self, index: Any) -> "Projections":
-        """Every field, indexed along its leading axes."""
-        fields: list[Any] = [x if x is None else x[index] for x in self]
-        return Projections(*fields)
-
-
-class Layout(NamedTuple):
-    """Where the queries and keys stand, and which keys each query sees."""
-
-    queries: Tensor  # [batch or 1, query] positions
-    keys: Tensor  # [batch or 1, key] positions
-    visible: Tensor  # [batch or 1, 1, query, key]
-
-    @classmethod
-    def causal(cls, length: int, device: torch.device, first_query: int = 0) -> "Layout":
-        keys = torch.arange(length, device=device)[None]
-        queries = keys[:, first_query:]
-        return cls(queries, keys, keys[:, None, None, :] <= queries[:, None, :, None])
-
-    @classmethod
-    def packed(cls, positions: Tensor) -> "Layout":
-        """Rows that hold several texts end to end; each starts again at position 0."""
-        text = (positions == 0).cumsum(-1)
-        same_text = text[:, None, :, None] == text[:, None, None, :]
-        return cls(positions, positions, same_text.tril())
-
-    def within(self, window: int | None) -> "Layout":
-        """Each query sees only the last `window` positions, its own among them."""
-        if window is None:
-            return self
-        distance = self.queries[:, None, :, None] - self.keys[:, None, None, :]
-        return self._replace(visible=self.visible & (distance < window))
-
-
-def ungrouped(x: Tensor, heads: int) -> Tensor:
-    """A copy of a shared key or value head [..., kv_head, d_head] for each of its query heads."""
-    return x if x.shape[-2] == heads else x.repeat_interleave(heads // x.shape[-2], -2)
-
-
-def soft_cap(x: Tensor, cap: float | None) -> Tensor:
-    return x if cap is None else cap * torch.tanh(x / cap)
-
-
-def gated_pattern(
-    scores: Tensor,
-    terms: tuple[Tensor | None, Tensor | None],
-    layout: Layout,
-    gate: Gate,
-    at: Sites = NO_HOOKS,
-) -> Tensor:
-    """The pattern for masked `scores`, both [..., head, query, key]."""
-    log_p = scores.log_softmax(-1)
-    query_term, key_term = terms
-    if query_term is not None and key_term is not None:
-        log_p = log_p + query_term.mT[..., :, None] + key_term.mT[..., None, :]
-    gate_logits = at("gate_logits", gate.logits(scores, log_p, layout.queries, layout.keys))
-    return gate.amplify(at("open", gate_logits > 0) * scores.softmax(-1))
-
-
-def attend(
-    inputs: Projections,
-    layout: Layout,
-    gate: Gate | None,
-    scale: float,
-    cap: float | None = None,
-    at: Sites = NO_HOOKS,
-) -> Tensor:
-    """z [..., query, head, d_head]. The pattern is only formed where something needs it."""
-    heads = inputs.q.shape[-2]
-    q, k, v = (ungrouped(x, heads).transpose(-2, -3) for x in inputs[:3])  # [..., head, pos, d]
-    if gate is None and cap is None and "pattern" not in at.hooks and q.shape[-2] > 1:
-        leading = q.shape[:-3]
-        q, k, v = (x.flatten(0, -4).to(inputs.q.dtype) for x in (q, k, v))
-        z = F.scaled_dot_product_attention(q, k, v, layout.visible, scale=scale)
-        return z.unflatten(0, leading).transpose(-2, -3)
-
-    exact = torch.promote_types(q.dtype, torch.float32)  # rounded scores would tip gates
-    scores = soft_cap(q.to(exact) @ k.to(exact).mT * scale, cap)
-    scores = torch.where(layout.visible, scores, HIDDEN)
-    pattern = gated_pattern(scores, inputs[3:], layout, gate, at) if gate else scores.softmax(-1)
-    return (at("pattern", pattern).to(v.dtype) @ v).transpose(-2, -3).to(inputs.q.dtype)
-
-
-# One layer of a transformer, described by its parts so that it fits every family.
 
 Function = Callable[[Tensor], Tensor]
 Rotation = tuple[Tensor, Tensor] | None  # cosines and sines, [..., 1, rotated width]
@@ -147,6 +31,38 @@ def weight(linear: nn.Module) -> Tensor:
 
 def bias(linear: Any) -> Tensor:
     return torch.zeros_like(weight(linear)[0]) if linear.bias is None else linear.bias
+
+
+def centre(norm: nn.Module, x: Tensor, axis: int = -1) -> Tensor:
+    return x if "RMS" in type(norm).__name__ else x - x.mean(axis, keepdim=True)
+
+
+def norm_scale(norm: nn.Module, x: Tensor) -> Tensor:
+    """One over the root mean square of the centred input: [..., 1]."""
+    epsilon = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", 1e-5)
+    return (centre(norm, x).square().mean(-1, keepdim=True) + epsilon).rsqrt()
+
+
+def gain(norm: nn.Module) -> Tensor | float:
+    """Gemma stores its gain less 1, and OLMo has none."""
+    stored = getattr(norm, "weight", None)
+    return 1.0 if stored is None else stored + ("Gemma" in type(norm).__name__)
+
+
+def fold(norm: nn.Module, matrix: Tensor) -> Tensor:
+    """`matrix` [width, ...] with the centring and gain that come before it multiplied in."""
+    return centre(norm, (gain(norm) * matrix.movedim(0, -1)).movedim(-1, 0), axis=0)
+
+
+def normalise(norm: nn.Module | None, x: Tensor, at: Sites, site: str) -> Tensor:
+    """`norm(x)`, with its scale as the hooks at `site` leave it."""
+    if norm is None or site not in at.hooks:
+        return x if norm is None else norm(x)
+    exact = x.to(torch.promote_types(x.dtype, torch.float32))
+    if (scale := at(site, own := norm_scale(norm, exact))) is own:
+        return norm(x)
+    shift = getattr(norm, "bias", None)
+    return (gain(norm) * scale * centre(norm, exact) + (0 if shift is None else shift)).to(x.dtype)
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
@@ -176,10 +92,10 @@ class Block:
     clip: float | None = None  # a bound on q, k and v
     cap: float | None = None  # a soft bound on the scores
     window: int | None = None  # how many positions a query sees
-    q_norm: Function = unchanged  # in each head, as is the next
-    k_norm: Function = unchanged
-    after_attention: Function = unchanged  # a norm on what is written, as is the next
-    after_mlp: Function = unchanged
+    q_norm: Function = unchanged  # of each head's query
+    k_norm: Function = unchanged  # of each head's key
+    after_attention: nn.Module | None = None  # a norm on what the heads write
+    after_mlp: nn.Module | None = None  # a norm on what the MLP writes
     gate: Gate | None = None
 
     def forward(self, resid: Tensor, layout: Layout, rotation: Rotation, at: Sites) -> Tensor:
@@ -190,8 +106,8 @@ class Block:
         return self.finish(resid, at("z", z), at)
 
     def project(self, resid: Tensor, rotation: Rotation, at: Sites = NO_HOOKS) -> Projections:
-        x = self.norm1(resid)
-        qkv = self._position(at("qkv", self.per_head(lambda linear: linear(x))), rotation)
+        x = normalise(self.norm1, resid, at, "attention_scale")
+        qkv = self._position(self.per_head(lambda linear: linear(x)), rotation, at)
         return Projections(*qkv, *self._gate_terms(x, x))
 
     def project_apart(self, inputs: Tensor, rotation: Rotation, at: Sites) -> Projections:
@@ -204,25 +120,29 @@ class Block:
         ]
         terms = self._gate_terms(x[0], x[1])
         query_term, key_term = (t if t is None else t.diagonal(0, 0, -1) for t in terms)
-        return Projections(*self._position(at("qkv", qkv), rotation), query_term, key_term)
+        return Projections(*self._position(qkv, rotation, at), query_term, key_term)
 
     def attend(self, inputs: Projections, layout: Layout, at: Sites = NO_HOOKS) -> Tensor:
         return attend(inputs, layout.within(self.window), self.gate, self.scale, self.cap, at)
 
     def finish(self, resid: Tensor, z: Tensor, at: Sites = NO_HOOKS) -> Tensor:
         """The layer's output, from its input [..., width] and its heads' z [..., head, d_head]."""
-        written = at("attention", self.after_attention(self.maps["out"](z.flatten(-2))))
+        written = self.maps["out"](z.flatten(-2))
+        written = at(
+            "attention", normalise(self.after_attention, written, at, "attention_output_scale")
+        )
         if self.parallel:  # in transformers' order: Pythia's large activations show the rounding
             return self.mlp(resid, at) + written + resid
         mid = resid + written
         return mid + self.mlp(mid, at)
 
     def mlp(self, resid: Tensor, at: Sites = NO_HOOKS) -> Tensor:
-        x = self.norm2(at("mlp_input", resid))
-        neurons = self.activation(self.neuron_input(x))
+        x = normalise(self.norm2, at("mlp_input", resid), at, "mlp_scale")
+        neurons = self.activation(at("preactivations", self.neuron_input(x)))
         if "gate" in self.maps:
             neurons = neurons * self.maps["up"](x)
-        return at("mlp", self.after_mlp(self.maps["down"](at("neurons", neurons))))
+        written = self.maps["down"](at("neurons", neurons))
+        return at("mlp", normalise(self.after_mlp, written, at, "mlp_output_scale"))
 
     def per_head(self, read: Callable[[nn.Module], Tensor]) -> Sequence[Tensor]:
         """Apply `read` to the input maps, and cut its last axis into q, k, v [head, d_head]."""
@@ -237,10 +157,18 @@ class Block:
         gate = self.gate
         return (None, None) if gate is None else (gate.query_term(queries), gate.key_term(keys))
 
-    def _position(self, qkv: Sequence[Tensor], rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+    def _position(
+        self, qkv: Sequence[Tensor], rotation: Rotation, at: Sites
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The step between the linear maps and the scores."""
+        qkv = [at(site, x) for site, x in zip("qkv", qkv, strict=True)]
         q, k, v = qkv if self.clip is None else (x.clamp(-self.clip, self.clip) for x in qkv)
         return rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation), v
+
+    @property
+    def kv_heads(self) -> int:
+        """How many heads have keys and values of their own."""
+        return self.per_head(weight)[1].shape[-2]
 
     @property
     def w_out(self) -> Tensor:

@@ -5,17 +5,17 @@ head's output is `gain * (open * softmax(scores)) @ values`, not renormalised.
 """
 
 import math
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from .sites import Tape
+from .sites import Hooks, Tape
 
 HIDDEN = -1e30  # the score of a key that a query cannot see; finite, so that gradients stay so
 
 
-def soft_gradients() -> dict[str, Any]:
+def soft_gradients() -> Hooks:
     """Hooks that leave gates hard, and give each the gradient of sigmoid(g)."""
     gate_logits = Tape()
 
@@ -46,11 +46,31 @@ class Gate(nn.Module):
         return pattern
 
 
-class PaperGate(Gate):
+class TrainedGate(Gate):
+    """A gate that `sparsify` can train. The class says how."""
+
+    defaults: ClassVar[dict[str, float]]  # of the recipe
+    first_multiplier: ClassVar[float]  # of the penalty, whose scale differs between gates
+    distils: ClassVar[bool]  # it fits the dense model's output, and not the next token
+    has_log_penalty: ClassVar[bool]  # on the count of open attention edges, and not on their share
+    is_noisy: ClassVar[bool]  # training adds logistic noise to its logits
+
+    def __init__(self, heads: int, width: int, bias: float) -> None:
+        super().__init__()
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        """Its parameters, by the setting of the recipe that is their learning rate."""
+        return {}
+
+
+class PaperGate(TrainedGate):
     """g = score + b, with one fixed b (Draye and others)."""
 
-    def __init__(self, bias: float) -> None:
-        super().__init__()
+    defaults: ClassVar = {"gate_bias": 10.0, "loss_gap": 0.1}
+    first_multiplier, distils, has_log_penalty, is_noisy = 3.0, False, False, True
+
+    def __init__(self, heads: int, width: int, bias: float) -> None:
+        super().__init__(heads, width, bias)
         self.bias = bias
 
     def extra_repr(self) -> str:
@@ -60,17 +80,24 @@ class PaperGate(Gate):
         return scores + self.bias
 
 
-class BudgetGate(Gate):
+class BudgetGate(TrainedGate):
     """g = alpha * (log p + b + u.x_query + v.x_key + c * [key is first]), learned per head."""
 
+    defaults: ClassVar = {"gate_bias": 3.0, "density": 0.003}
+    first_multiplier, distils, has_log_penalty, is_noisy = 0.05, True, True, False
+
     def __init__(self, heads: int, width: int, bias: float) -> None:
-        super().__init__()
+        super().__init__(heads, width, bias)
         self.alpha = nn.Parameter(torch.full((heads, 1, 1), 2.0))
         self.b = nn.Parameter(torch.full((heads, 1, 1), bias))
         self.c = nn.Parameter(torch.zeros(heads, 1, 1))
         self.gain = nn.Parameter(torch.ones(heads, 1, 1))
         self.u = nn.Parameter(torch.zeros(heads, width))
         self.v = nn.Parameter(torch.zeros(heads, width))
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        scalars = [self.alpha, self.b, self.c, self.gain]
+        return {"scalar_rate": scalars, "vector_rate": [self.u, self.v]}
 
     def query_term(self, x: Tensor) -> Tensor:
         return x.to(self.u.dtype) @ self.u.T
@@ -84,6 +111,9 @@ class BudgetGate(Gate):
 
     def amplify(self, pattern: Tensor) -> Tensor:
         return self.gain * pattern
+
+
+GATES: dict[str, type[TrainedGate]] = {"budget": BudgetGate, "paper": PaperGate}
 
 
 class ThresholdGate(Gate):

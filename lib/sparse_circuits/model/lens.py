@@ -9,7 +9,8 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from ..errors import InputError
-from .block import Block, Layout, gated_pattern, ungrouped
+from .attention import Layout, gated_pattern, ungrouped
+from .block import Block
 from .gates import HIDDEN
 from .network import Network
 

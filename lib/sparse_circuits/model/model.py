@@ -1,4 +1,4 @@
-"""Tokens as people read them. A token can be a part of a character, such as one byte of 猫."""
+"""The model object that every analysis takes."""
 
 import copy
 import functools
@@ -14,53 +14,15 @@ import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..checks import Count, Number, Opaque, Whole, checked
 from ..errors import InputError
 from .adapter import trained_length
-from .block import unchanged
+from .edits import Edit
 from .families import FAMILIES
 from .network import Network, sample
-from .sites import Tape
-
-BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # in GPT-2's alphabet
-BROKEN = "\N{REPLACEMENT CHARACTER}"
-
-
-def continuation(tokenizer: Any, ids: Sequence[int]) -> str:
-    """The text of `ids` in mid-sentence. At a text's start, some tokenizers drop a space."""
-    lead = tokenizer.encode("a", add_special_tokens=False)
-    before, whole = tokenizer.decode(lead), tokenizer.decode([*lead, *ids])
-    return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids)
-
-
-def _bytes(tokenizer: Any, token: int) -> bytes:
-    if BROKEN not in (text := continuation(tokenizer, [token])):
-        return text.encode()
-    stored = tokenizer.convert_ids_to_tokens(token)
-    if fallback := re.fullmatch("<0x(..)>", stored):  # SentencePiece's spelling of a byte
-        return bytes.fromhex(fallback[1])
-    return (
-        bytes(map(BYTE_OF.__getitem__, stored)) if set(stored) <= BYTE_OF.keys() else text.encode()
-    )
-
-
-def labels(tokenizer: Any, ids: Sequence[int]) -> list[str]:
-    """A label for each token of a text. A part of a character shows it, and then its own bytes."""
-    parts = [_bytes(tokenizer, int(token)) for token in ids]
-    text = b"".join(parts).decode(errors="surrogateescape")
-    owner = [at for at, c in enumerate(text) for _ in c.encode(errors="surrogateescape")]
-    found, start = [], 0
-    for part in parts:
-        own, start = owner[start : start + len(part)], start + len(part)
-        shown = text[own[0] : own[-1] + 1].encode(errors="ignore") if own else b""
-        split = part.strip().hex(" ")
-        found.append(shown.decode() + ("" if shown == part else f"<{split}>"))
-    return found
-
-
-# The model object that every analysis takes.
+from .sites import Hooks, Tape
+from .tokens import labels
 
 PROBE = 24  # tokens on which two forward passes are compared
 
@@ -273,7 +235,7 @@ class Model(Opaque):
                 "that costs."
             )
 
-    def _checked(self, ids: Any) -> Tensor:
+    def checked_ids(self, ids: Any) -> Tensor:
         wanted = "ids must be whole numbers shaped [batch, pos], such as [model.encode(text)]."
         try:
             ids = torch.atleast_2d(torch.as_tensor(ids))
@@ -289,7 +251,7 @@ class Model(Opaque):
     @torch.no_grad()
     def logits(self, ids: Any) -> Tensor:
         """[batch, pos, vocab]. The ids are used as given: no token is added."""
-        ids = self._checked(ids)
+        ids = self.checked_ids(ids)
         if not self.is_fast:
             return self._hf(ids).logits
         return self.network.unembed(self.network.hidden(ids))
@@ -297,7 +259,7 @@ class Model(Opaque):
     @torch.no_grad()
     def patterns(self, ids: Any) -> Tensor:
         """[batch, layer, head, query, key]. A closed attention edge is exactly 0."""
-        self.network.hidden(self._checked(ids), pattern=(patterns := Tape()))
+        self.network.hidden(self.checked_ids(ids), {"pattern": (patterns := Tape())})
         return patterns.stack(1)
 
     @checked
@@ -307,18 +269,26 @@ class Model(Opaque):
         tokens: Count = 20,
         temperature: Annotated[Number, Field(ge=0)] = 0.0,
         seed: Whole = 0,
+        *,
+        edits: Edit | Sequence[Edit] = (),
     ) -> str:
         """The text of the next `tokens` tokens. Temperature 0 takes the likeliest each time."""
-        start, rng = self._checked(self.prompt_ids(prompt)), torch.Generator().manual_seed(seed)
+        start, rng = self.checked_ids(self.prompt_ids(prompt)), torch.Generator().manual_seed(seed)
         self.check_length(length := start.shape[1] + tokens)
         network = replace(self.network, unembedding=self.network.unembedding[: self.vocab])
-        ids = sample(network, start, length, temperature, rng)[0][0]
+        each = [edits] if isinstance(edits, Edit) else edits
+
+        def hooks(first: int) -> list[Hooks]:
+            return [edit.hooks(network, start.shape[1], length, first) for edit in each]
+
+        is_cached = all(edit.is_pointwise for edit in each)
+        ids = sample(network, start, length, temperature, rng, None, hooks, is_cached)[0][0]
         # Decoded with the prompt, since some tokenizers drop the space before a first word.
         whole, before = self.tokenizer.decode(ids), self.tokenizer.decode(start[0])
         return whole[len(before) :]
 
     def check_additive(self, analysis: str) -> None:
-        if self.network.blocks[0].after_attention is not unchanged:
+        if self.network.blocks[0].after_attention is not None:
             raise InputError(
                 f"{analysis} cannot be used on {self.name} (architecture "
                 f"{self._hf.config.model_type!r}): it normalises the sum of its heads' outputs, so "

@@ -1,4 +1,7 @@
-"""The fast path: one forward pass for every family, with hooks at the sites of `sites.py`."""
+"""The fast path: one forward pass for every family, with hooks at the sites of `sites.py`.
+
+Sampling runs it with a key-value cache, which also holds the gate's key term.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,9 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .block import Block, Layout, Projections, Rotation, soft_cap
+from .attention import Layout, Projections, soft_cap
+from .block import Block, Rotation, normalise
 from .gates import Gate
-from .sites import Hook, Sites
+from .sites import AXES, Hooks, Sites, compose
+
+EVERY = slice(None)
 
 
 @dataclass(frozen=True)
@@ -24,20 +30,21 @@ class Network:
     cap: float | None = None  # a soft bound on the logits
     recompute: bool = False  # keep only each layer's input for the backward pass
 
-    def run(self, resid: Tensor, layout: Layout, first_layer: int = 0, /, **hooks: Hook) -> Tensor:
+    def run(self, resid: Tensor, layout: Layout, *hooks: Hooks, layers: slice = EVERY) -> Tensor:
         """The normalised final states, from the residual stream [..., pos, width]."""
-        rotations = self.rotations(layout.queries)
-        for layer, block in list(enumerate(self.blocks))[first_layer:]:
+        rotations, composed = self.rotations(layout.queries), compose(hooks)
+        for layer, block in list(enumerate(self.blocks))[layers]:
             forward: Callable[..., Tensor] = block.forward
             if self.recompute:
                 forward = functools.partial(checkpoint, forward, use_reentrant=False)
-            resid = forward(resid, layout, rotations[layer], Sites(hooks, layer))
-        return self.final_norm(Sites(hooks, len(self.blocks))("final", resid))
+            resid = forward(resid, layout, rotations[layer], Sites(composed, layer))
+        at = Sites(composed, len(self.blocks))
+        return normalise(self.final_norm, at("final", resid), at, "final_scale")
 
-    def hidden(self, ids: Tensor, layout: Layout | None = None, /, **hooks: Hook) -> Tensor:
+    def hidden(self, ids: Tensor, *hooks: Hooks, layout: Layout | None = None) -> Tensor:
         """`run`, from token ids [..., pos]."""
         layout = layout or Layout.causal(ids.shape[-1], ids.device)
-        return self.run(self.embed(ids, layout.queries), layout, **hooks)
+        return self.run(self.embed(ids, layout.queries), layout, *hooks)
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         resid = self.tokens(ids)
@@ -75,6 +82,18 @@ class Network:
         return replace(self, blocks=blocks)
 
     @property
+    def sites(self) -> list[str]:
+        """The names of the sites that this network passes."""
+        block = self.blocks[0]
+        needs = {
+            "gate_logits": block.gate,
+            "open": block.gate,
+            "attention_output_scale": block.after_attention,
+            "mlp_output_scale": block.after_mlp,
+        }
+        return [site for site in AXES if needs.get(site, block) is not None]
+
+    @property
     def device(self) -> torch.device:
         return self.unembedding.device
 
@@ -88,10 +107,8 @@ class Network:
         return len(self.blocks), len(self.blocks[0].w_out)
 
 
-# Sampling text on the fast path, with a key-value cache that also holds the gate's key term.
-
 FREE = -1  # in place of a token that is left to the model
-STRIDE = 256  # tokens whose chances are added up together
+STRIDE = 256  # tokens whose probs are added up together
 
 
 class KeyValueCache:
@@ -118,8 +135,8 @@ def _draw(logits: Tensor, temperature: float, uniform: Tensor) -> Tensor:
     """Invert the distribution function: first over strides of tokens, then within one."""
     if temperature == 0:
         return logits.argmax(-1)
-    chances = logits.sub_(logits.amax(-1, keepdim=True)).div_(temperature).exp_()
-    strides = F.pad(chances, (0, -chances.shape[1] % STRIDE)).unflatten(1, (-1, STRIDE))
+    probs = logits.sub_(logits.amax(-1, keepdim=True)).div_(temperature).exp_()
+    strides = F.pad(probs, (0, -probs.shape[1] % STRIDE)).unflatten(1, (-1, STRIDE))
     ends = F.pad(strides.sum(-1).cumsum(-1), (1, 0))
     wanted = uniform * ends[:, -1:]
     stride = torch.searchsorted(ends, wanted).clamp(min=1) - 1
@@ -136,18 +153,23 @@ def sample(
     temperature: float,
     rng: torch.Generator,
     given: int | None = None,
+    hooks: Callable[[int], Sequence[Hooks]] = lambda first: (),
+    is_cached: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Extend `prompts` [batch, pos] to `length` tokens. Also gives the final hidden states.
 
-    After their first `given` tokens, prompts may be padded with FREE.
+    After their first `given` tokens, prompts may be padded with FREE. `hooks(first)` are those of
+    a pass that starts at position `first`. Unless `is_cached`, every pass starts at 0.
     """
     ids = F.pad(prompts, (0, length - prompts.shape[1]), value=FREE)
     draws = torch.rand(length, len(ids), 1, generator=rng).to(ids.device)
-    cache, states = KeyValueCache(length), []
+    cache, states = KeyValueCache(length), list[Tensor]()
     for stop in range(given or prompts.shape[1], length + 1):
         layout = Layout.causal(stop, ids.device, first_query=cache.start)
-        states.append(network.hidden(ids[:, cache.start : stop], layout, projections=cache))
-        cache.start = stop
+        each: list[Hooks] = [*hooks(cache.start), {"projections": cache}]
+        fresh = network.hidden(ids[:, cache.start : stop], *each, layout=layout)
+        states = [*states, fresh] if is_cached else [fresh]
+        cache.start = stop if is_cached else 0
         if stop < length:  # logits as fast as the weights allow: rounding does a sample no harm
             logits = F.linear(states[-1][:, -1].to(network.unembedding.dtype), network.unembedding)
             drawn = _draw(soft_cap(logits.float(), network.cap), temperature, draws[stop])

@@ -1,4 +1,7 @@
-"""What a plan of notebooks or of training will need, from model configurations alone."""
+"""Executing notebooks with papermill, so that a failure leaves earlier figures untouched.
+
+What a plan will need is found beforehand, from model configurations alone.
+"""
 
 import logging
 import os
@@ -116,9 +119,6 @@ def check_feasible(planned: Mapping[str, Mapping[str, Any]]) -> None:
         raise InputError(advice[0])
     for job in table.itertuples():
         check_room(f"{job.figure} on {job.models}", job.bytes, job.device)
-
-
-# Executing a notebook with papermill, so that a failure leaves earlier figures untouched.
 
 
 def _kernel_manager(**variables: str) -> type:

@@ -1,4 +1,7 @@
-"""What the explorer's panels share: a form with two models, Run and Save, and their messages."""
+"""The explorer: a form with two models, and a panel for each of two questions.
+
+One traces a typed prompt pair. The other counts the heads that a task needs.
+"""
 
 import functools
 import io
@@ -17,16 +20,17 @@ from ..curves import Comparison
 from ..errors import InputError, ResultWarning
 from ..files import new_folder, write_bytes
 from ..methods.compare import compare
-from ..methods.parts import EffectCurve
-from ..methods.traces import head_patterns, trace
+from ..methods.heads import EffectCurve
+from ..methods.patterns import head_patterns
+from ..methods.traces import trace
 from ..model.load import load_pair
 from ..plots import plot
 from ..plots.style import panels, styled
 from ..tables import write_table
 from ..tasks.answers import RowReader
 from ..tasks.read import AS_A_TASK, BUILT_IN, load_task, typed_pair
+from .prose import as_html, price
 from .publish import provenance, publish, publish_traces
-from .study import as_html, price
 
 WIDE = {"layout": {"width": "95%"}, "style": {"description_width": "8em"}}
 SLIDER = {**WIDE, "continuous_update": False}
@@ -126,10 +130,10 @@ class Panel:
                 self.problem = error if isinstance(error, InputError) else self.problem
                 self.progress.clear_output()
             finally:  # any other fault is shown with its traceback, in place of the progress
-                doubts = dict.fromkeys(
+                reasons = dict.fromkeys(
                     str(w.message) for w in caught if w.category is ResultWarning
                 )
-                self.status.value = "".join(box("Warning", doubt) for doubt in doubts)
+                self.status.value = "".join(box("Warning", doubt) for doubt in reasons)
                 if self.problem:
                     self.status.value = box("Error", self.problem)
         if not self.problem:
@@ -148,8 +152,6 @@ class Panel:
         self.note.value = as_html(f"Saved in {folder}")
         return folder
 
-
-# The explorer's first panel: both models' traces of a typed prompt pair.
 
 TRACE_EXAMPLE = {
     "clean": 'The opposite of "large" is "',
@@ -240,8 +242,6 @@ class TracePanel(Panel):
         publish_traces("trace", folder, self.shown, parameters, models)
         write_bytes(folder / "pattern.png", bytes(self.attention.value))
 
-
-# The interactive explorer, and its second panel: how many heads does a task need?
 
 TYPED = "a typed prompt pair"
 EXAMPLE = {

@@ -1,129 +1,33 @@
-"""The few things that every notebook needs beyond the analyses."""
+"""`Study`: all that a notebook needs beyond the analyses."""
 
 import contextlib
 import hashlib
-import html
 import os
 import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import pandas as pd
-from IPython.display import display
 from matplotlib.figure import Figure
 from pydantic import Field, InstanceOf, SkipValidation
 
 from ..cache import code_version
-from ..checks import PathLike, checked, validated
-from ..curves import FEWEST_PROMPTS, Comparison, distinct, with_interval
+from ..checks import checked, validated
+from ..curves import Comparison, distinct
 from ..errors import refuse_unless
-from ..files import PENDING, STAGING, read_data, writable_folder
+from ..files import PENDING, STAGING, writable_folder
 from ..methods.compare import compare
-from ..methods.parts import EffectCurve, GainCurve
-from ..methods.quality import measure
+from ..methods.parts import GainCurve
 from ..model.load import load_model, load_pair
 from ..model.model import Model
-from ..runtime import show_warnings_plainly
 from ..tables import read_texts, write_table
 from ..tasks.read import load_tasks
 from ..tasks.task import Task
 from .plan import KINDS, check_value, kind_of
+from .prose import PUBLISHED, bands, beside_published, prepare, price, tell, verdict
 from .publish import check_free, provenance, publish
-
-
-def prepare() -> None:
-    """Make warnings and tables read well."""
-    show_warnings_plainly()
-    warnings.filterwarnings("ignore", "Glyph .* missing from")
-    pd.set_option("display.html.use_mathjax", False, "display.precision", 3)
-    pd.set_option("display.max_colwidth", 160)
-
-
-def as_html(text: object) -> str:
-    """A paragraph in which `text` stays text."""
-    look = 'class="mathjax_ignore tex2jax_ignore" style="white-space: pre-wrap; line-height: 1.5"'
-    return f"<p {look}>{html.escape(str(text))}</p>"
-
-
-def tell(*sentences: object) -> None:
-    """Show prose that was computed from results."""
-    text = " ".join(map(str, sentences))
-    display({"text/html": as_html(text), "text/plain": text}, raw=True)
-
-
-# What may be said of a result: its price in loss, and the published value.
-
-PUBLISHED = read_data("published.json")
-
-
-def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]:
-    """What `sparse` saves and loses against `dense`, on the evaluation text, with a sentence."""
-    if not (dense.is_fast and sparse.is_fast):
-        return {"text": f"The density and loss of {sparse.name} were not measured."}
-    before, after = (measure(model, cache=cache) for model in (dense, sparse))
-    gate = f"{sparse.card['gate']} gate, " if sparse.card else ""
-    rehearsed = ", ".join(sparse.card.get("rehearsed", [])) or "nothing"
-    text = (
-        f"{sparse.name}: {gate}density {after.density:.2%}, loss {after.loss:.2f} against "
-        f"{before.loss:.2f} nats ({after.loss - before.loss:+.2f})"
-        + (f"; rehearsed: {rehearsed}." if sparse.card else ".")
-    )
-    return after.summary() | {"dense_loss": before.loss, "text": text}
-
-
-def bands(results: Sequence[Comparison[Any]]) -> str:
-    if all(result.dense.prompts >= FEWEST_PROMPTS for result in results):
-        return "Bands: 95% intervals over prompts."
-    return f"A 95% band is drawn only for {FEWEST_PROMPTS} prompts or more."
-
-
-def explained_caption(results: Sequence[Comparison[EffectCurve]], notes: Sequence[str]) -> str:
-    accuracies = "; ".join(
-        f"{r.title} {r.dense.scores.accuracy:.2f} / {r.sparse.scores.accuracy:.2f} "
-        f"({r.dense.prompts} prompts)"
-        for r in results
-    )
-    first = results[0].dense
-    ranking = "estimated from gradients" if first.ranking == "gradient" else first.ranking
-    return " ".join(
-        [
-            *notes,
-            f"Accuracy, dense / sparse: {accuracies}.",
-            f"Ranking: {ranking}. Ablation: {first.ablation}. Small type: heads needed for "
-            f"{results[0].threshold:g}, dense / sparse.",
-            bands(results),
-            *(doubt for r in results for curve in r.curves for doubt in curve.doubts),
-        ]
-    )
-
-
-def verdict(result: Comparison[Any]) -> str:
-    if result.dense.prompts < FEWEST_PROMPTS:
-        return "That is too few prompts for a verdict."
-    if result.verdict == "open":
-        return "These prompts cannot tell the two apart."
-    return f"The sparse model needs {result.verdict}."
-
-
-def beside_published(figure: str, results: Sequence[Comparison[Any]]) -> pd.DataFrame:
-    rows = {}
-    for result, renamed in zip(results, distinct(results), strict=True):
-        theirs = PUBLISHED.get(figure, {"panels": {}})["panels"].get(result.title, {})
-        rows[renamed.title] = {
-            "published model": theirs.get("model", "none"),
-            "published ratio": f"{theirs['ratio']}x" if theirs else "",
-            "published dense count": theirs.get("dense", ""),
-            "our model": result.dense.model,
-            "our ratio": with_interval(result.ratio, *result.interval),
-            "our dense count": result.counts[0],
-        }
-    return pd.DataFrame(rows).T
-
-
-# `Study`: all that a notebook needs beyond the analyses.
 
 Comparisons = Annotated[list[Comparison[Any]], Field(min_length=1)]
 DEFAULTS = {
@@ -206,7 +110,7 @@ class Study:
 
     def accept(self, result: Any) -> Any:
         """`result`, unless there is reason to doubt it and the parameter `force` is not set."""
-        refuse_unless(self["force"], result.doubts)
+        refuse_unless(self["force"], result.warnings)
         return result
 
     def price(self, dense: Model, sparse: Model) -> dict[str, Any]:
@@ -245,7 +149,7 @@ class Study:
                 doubt
                 for r in results
                 for curve in r.curves
-                for doubt in getattr(curve, "doubts", ())
+                for doubt in getattr(curve, "warnings", ())
             ),
         ]
         return " ".join(filter(None, parts))

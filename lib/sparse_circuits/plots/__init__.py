@@ -10,11 +10,14 @@ from matplotlib.figure import Figure
 from ..checks import checked
 from ..curves import Comparison, Curve
 from ..errors import InputError, check_choice
-from ..methods.circuit import Circuit, Evaluation, Graph, MibScores
+from ..methods.circuit import Circuit, Graph
+from ..methods.faithfulness import Evaluation, MibScores
 from ..methods.links import Link, Mass
-from ..methods.parts import Effects, Scores
+from ..methods.nodes import Effects
+from ..methods.patterns import Patterns
 from ..methods.quality import Quality
-from ..methods.traces import Patterns, Trace, Traces
+from ..methods.traces import Trace, Traces
+from ..tasks.scores import Scores
 from .curves import draw_comparison, draw_curve, draw_mass, explained_effect_figure, masses_figure
 from .graphs import draw_circuit, draw_graph, draw_link, draw_trace, sizes_figure, trace_figure
 from .maps import (

@@ -13,7 +13,7 @@ from matplotlib.ticker import AutoLocator
 from ..checks import Count, validated
 from ..curves import Comparison, Curve, distinct
 from ..errors import InputError
-from ..methods.circuit import FaithfulnessCurve
+from ..methods.faithfulness import FaithfulnessCurve
 from ..methods.links import Mass
 from ..methods.parts import GainCurve
 from .style import (
@@ -24,10 +24,10 @@ from .style import (
     ORANGE,
     PINK,
     TAN,
+    as_label,
     figure_of,
     log_x,
     panels,
-    plain,
 )
 
 # The sparse curve is the lighter one and carries dots, so the two differ without colour.
@@ -39,7 +39,7 @@ def draw_curve(
 ) -> None:
     is_log = curve.is_log
     shown = curve.x > 0 if is_log else np.full(len(curve.x), True)
-    label = plain(label or curve.model)
+    label = as_label(label or curve.model)
     sns.lineplot(x=curve.x[shown], y=curve.mean[shown], ax=ax, color=colour, label=label, **line)
     # A very wide band runs out of the frame, so that it does not squash the curve.
     band, frame = curve.band[:, shown], ax.dataLim.frozen()
@@ -51,12 +51,12 @@ def draw_curve(
     ax.update_datalim([(curve.x[-1], y) for y in reach], updatex=False)
     if is_log:
         log_x(ax)
-    if isinstance(curve, GainCurve):
+    if isinstance(curve, FaithfulnessCurve):
+        ax.set(xlabel="Circuit Edges Kept (log scale)", ylabel="Faithfulness")
+    elif isinstance(curve, GainCurve):
         unit = curve.unit.title()
         kept = f"{unit} Kept (log scale)" if is_log else f"Number of {unit} Kept"
         ax.set(xlabel=kept, ylabel="Explained Effect")
-    elif isinstance(curve, FaithfulnessCurve):
-        ax.set(xlabel="Circuit Edges Kept (log scale)", ylabel="Faithfulness")
     else:
         ax.set(xlabel="Sorted Index" + " (log scale)" * is_log, ylabel="Mean Cumulative Mass")
     if ax.dataLim.height < 2.5:
@@ -124,7 +124,7 @@ def _draw_pair(
 ) -> None:
     draw_curve(result.dense, ax, colours[0], labels[0], linewidth=2)
     draw_curve(result.sparse, ax, colours[1], labels[1], linewidth=2, **DOTTED)
-    ax.set_title(plain(result.title))
+    ax.set_title(as_label(result.title))
 
 
 def draw_comparison(result: Comparison[Any], ax: Axes, *style: Any) -> None:
@@ -159,7 +159,7 @@ def masses_figure(masses: Sequence[Mass], threshold: float = 0.9) -> Figure:
     for result, ax, name in zip(results, axes, ("edges", "heads"), strict=True):
         if control and control.links:
             curve = getattr(control, name)
-            ax.plot(curve.x, curve.mean, color=GREY, linewidth=1, label=plain(control.model))
+            ax.plot(curve.x, curve.mean, color=GREY, linewidth=1, label=as_label(control.model))
         ax.set_ylim(0, 1.04)
         labels = f"Non Sparse {result.dense.model}", result.sparse.model
         draw_comparison(result, ax, (BLUE, ORANGE), labels)

@@ -1,4 +1,4 @@
-"""Drawing a trace: tokens along the bottom, layers upwards, an arrow for each attention edge."""
+"""Drawings with arrows: a trace, one link's attention edges, and a circuit."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,7 @@ from matplotlib.patches import FancyArrowPatch
 from ..methods.circuit import Circuit, Graph
 from ..methods.links import Link
 from ..methods.traces import Trace, Traces
-from .style import BLUE, GREEN, GREY, HALO, ORANGE, TAN, figure_of, panels, plain
+from .style import BLUE, GREEN, GREY, HALO, ORANGE, TAN, as_label, figure_of, panels
 
 LABELLED = 24  # attention edges; weaker ones are drawn thin and without their head's name
 KEY = {"helps the answer": (BLUE, "-"), "works against it": (ORANGE, "-"), "closed": (GREY, "--")}
@@ -77,13 +77,15 @@ def draw_trace(trace: Trace, ax: Axes, bands: pd.Series | None = None) -> None:
     shown = range(len(pairs)) if len(pairs) <= 40 else sorted({*edges["key"], *edges["query"]})
     labels = [a.strip() or repr(a) if a == b else f"{a.strip()} / {b.strip()}" for a, b in pairs]
     labels[0] = "(start)" if re.fullmatch("<.+>", labels[0]) else labels[0]
-    ax.set_xticks(shown, [plain(labels[at]) for at in shown], rotation=60, ha="right")
+    ax.set_xticks(shown, [as_label(labels[at]) for at in shown], rotation=60, ha="right")
     for at, label in zip(shown, ax.get_xticklabels(), strict=True):
         label.set(rotation_mode="anchor", weight="normal" if len(set(pairs[at])) == 1 else "bold")
     ax.set_yticks(tops - bands / 2, map(str, bands.index), size=10)
     ax.set(xlim=(-0.5, 1.07 * len(pairs) - 0.3), ylim=(0, tops.iloc[-1]), ylabel="layer")
     count = f"{len(trace):,} attention edge{'s' * (len(trace) != 1)}"
-    ax.set_title(f"{plain(trace.model)}: {count}\n{trace.explained:.0%} of {plain(trace.answer)}")
+    ax.set_title(
+        f"{as_label(trace.model)}: {count}\n{trace.explained:.0%} of {as_label(trace.answer)}"
+    )
     ax.grid(axis="x", alpha=0.3)
     ax.tick_params(left=False)
     sns.despine(ax=ax, left=True)
@@ -105,7 +107,7 @@ def sizes_figure(results: Sequence[Traces]) -> Figure:
     """A dot for each prompt's trace, by task and model."""
     (ax,) = panels(1, 7.5, 1.4 + 0.55 * len(results))
     table = pd.concat([traces.to_frame() for traces in results], ignore_index=True)
-    table[["task", "model"]] = table[["task", "model"]].map(plain)
+    table[["task", "model"]] = table[["task", "model"]].map(as_label)
     colours = [BLUE, TAN, GREY, ORANGE][: table["model"].nunique()]
     options = {"hue": "model", "dodge": True, "palette": colours, "log_scale": True, "size": 4}
     sns.swarmplot(table, x="size", y="task", ax=ax, warn_thresh=1, **options)
@@ -115,8 +117,6 @@ def sizes_figure(results: Sequence[Traces]) -> Figure:
     sns.despine(ax=ax)
     return figure_of(ax)
 
-
-# Drawings of wiring: one link's attention edges, and a circuit.
 
 DRAWN = 80  # circuit edges; more cannot be read
 INPUTS: dict[str, Any] = {
@@ -145,15 +145,15 @@ def draw_link(link: Link, ax: Axes, threshold: float = 0.9) -> None:
     ax.plot([], [], "-", color=BLUE, label="positive share")
     ax.plot([], [], "--", color=ORANGE, label="negative share")
     first = link.source[1]  # nothing before the source can carry the link
-    labels = [plain(token) for token in link.tokens[first:]]
+    labels = [as_label(token) for token in link.tokens[first:]]
     ax.set_xticks(range(first, len(link.tokens)), labels, rotation=45 * (len(labels) > 8))
-    ax.set_xlabel(plain(f"after “{''.join(link.tokens[1:first])[-70:]}”") if first > 1 else "")
+    ax.set_xlabel(as_label(f"after “{''.join(link.tokens[1:first])[-70:]}”") if first > 1 else "")
     heads = link.edges.groupby(["layer", "head"])["mass"].sum().nlargest(3).index
     leading = "top heads: " + ", ".join(f"{layer}.{head}" for layer, head in heads)
     title = (
         f"{link.model}: {len(edges):,} attention edges carry {edges['mass'].sum():.0%} of this link"
     )
-    ax.set(ylabel="layer", title=plain(title))
+    ax.set(ylabel="layer", title=as_label(title))
     ax.legend(title=leading, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     ax.grid(axis="x", alpha=0.25)
     sns.despine(ax=ax)
@@ -163,7 +163,7 @@ def draw_graph(graph: Graph, ax: Axes) -> None:
     top = graph.to_frame().head(20)
     ax.barh(top["source"] + " → " + top["destination"], top["score"], color=BLUE)
     ax.invert_yaxis()
-    ax.set(xlabel="score", title=plain(f"{graph.model}: the strongest circuit edges"))
+    ax.set(xlabel="score", title=as_label(f"{graph.model}: the strongest circuit edges"))
 
 
 def _height(node: str, layers: int) -> float:
@@ -211,5 +211,5 @@ def draw_circuit(circuit: Circuit, ax: Axes) -> None:
     ]
     ax.legend(handles=lines, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=4, frameon=False)
     title = f"{circuit.model}: the strongest {len(edges)} of {len(circuit):,} circuit edges"
-    ax.set(xlim=(-3.5, wiring.heads), ylim=(-1.6, wiring.layers + 0.8), title=plain(title))
+    ax.set(xlim=(-3.5, wiring.heads), ylim=(-1.6, wiring.layers + 0.8), title=as_label(title))
     ax.set_axis_off()

@@ -1,4 +1,4 @@
-"""Heat maps of patching effects. Maps that stand side by side share a scale."""
+"""Heat maps and bars: effects, attention patterns, and tables with a value for each head."""
 
 import itertools
 import math
@@ -13,9 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ..methods.parts import Effects, Scores
-from ..methods.traces import Patterns
-from .style import BLUE, HALO, ORANGE, TAN, figure_of, panels, plain
+from ..methods.nodes import Effects
+from ..methods.patterns import Patterns
+from ..tasks.scores import Scores
+from .style import BLUE, HALO, ORANGE, TAN, as_label, figure_of, panels
 
 SHOWN_HEADS = 16  # in a map by position
 
@@ -27,7 +28,7 @@ def _table(effects: Effects) -> pd.DataFrame:
         return pd.DataFrame(mean).rename_axis(index="layer", columns="head")
     seen = pd.DataFrame(map(pd.Series, effects.tokens))
     names = [
-        plain(words[0]) if words.nunique(False) == 1 else f"#{at}" for at, words in seen.items()
+        as_label(words[0]) if words.nunique(False) == 1 else f"#{at}" for at, words in seen.items()
     ]
     if effects.site != "heads":
         return pd.DataFrame(mean, columns=names).rename_axis(index="layer")[::-1]
@@ -44,7 +45,7 @@ def draw_effects(effects: Effects, ax: Axes, limit: float = 0, has_bar: bool = T
     ticks = {"xticklabels": True, "yticklabels": True} if effects.tokens else {}
     sns.heatmap(table, ax=ax, cbar=has_bar, **colours, **ticks)
     site = "" if effects.site == "heads" else f", {effects.site}"
-    ax.set_title(plain(f"{scores.model}, {scores.task}{site}"))
+    ax.set_title(as_label(f"{scores.model}, {scores.task}{site}"))
     ax.tick_params(axis="y", rotation=0)
     ax.tick_params(labelsize=10)
 
@@ -57,8 +58,6 @@ def effects_figure(results: Sequence[Effects]) -> Figure:
     return figure_of(axes[0])
 
 
-# Drawing attention patterns. A closed attention edge is left blank.
-
 COLOURS: dict[str, Any] = {"cmap": "crest", "vmin": 0, "vmax": 1}
 
 
@@ -69,12 +68,12 @@ def _labelled_figure(results: Sequence[Patterns]) -> Figure:
     for result, ax in zip(results, axes, strict=True):
         pattern, tokens = result.values[0], result.tokens
         title = "{}, head {}.{}".format(result.model, *result.heads[0])
-        labels = [plain(token) for token in tokens]
+        labels = [as_label(token) for token in tokens]
         options: dict[str, Any] = {"xticklabels": labels, "yticklabels": labels, "ax": ax}
         sns.heatmap(
             np.where(pattern == 0, np.nan, pattern), cbar=ax is axes[-1], **options, **COLOURS
         )
-        ax.set(xlabel="key (the token read)", ylabel="query (the reader)", title=plain(title))
+        ax.set(xlabel="key (the token read)", ylabel="query (the reader)", title=as_label(title))
         ax.tick_params(labelsize=9, length=0)
         ax.plot(
             [0, len(tokens), 0, 0], [0, len(tokens), len(tokens), 0], color="0.8", lw=1, zorder=0
@@ -109,13 +108,11 @@ def heads_figure(results: Sequence[Patterns]) -> Figure:
             )
             ax.text(x + 0.9, y, "{}.{}".format(*head), ha="right", va="top", size=8)
         ax.set(xlim=(-0.05, room), ylim=(rows, -0.05))
-        ax.set_title(f"{plain(result.model)}\n{len(result.heads)} heads", loc="left")
+        ax.set_title(f"{as_label(result.model)}\n{len(result.heads)} heads", loc="left")
         ax.set_axis_off()
     figure_of(ax).colorbar(image, ax=ax, shrink=0.5, label="attention weight")
     return figure_of(ax)
 
-
-# Drawings with a value for each head, and the head-statistics figure.
 
 STATISTICS: dict[str, Any] = {  # column: label, colour, line, the least top of the axis
     "input_skewness": ("Input Skewness", BLUE, {"linestyle": "-"}, 2.0),
@@ -125,7 +122,7 @@ STATISTICS: dict[str, Any] = {  # column: label, colour, line, the least top of 
 
 def _head_map(values: Any, ax: Axes, title: str, label: str, **colours: Any) -> None:
     sns.heatmap(values, ax=ax, cbar_kws={"label": label}, **colours)
-    ax.set(xlabel="head", ylabel="layer", title=plain(title))
+    ax.set(xlabel="head", ylabel="layer", title=as_label(title))
     ax.tick_params(axis="y", rotation=0)
 
 
@@ -144,12 +141,12 @@ def draw_scores(scores: Scores, ax: Axes) -> None:
     frame = pd.DataFrame({"clean": scores.clean, "corrupt": scores.corrupt})
     sns.stripplot(frame, orient="h", palette=[BLUE, TAN], jitter=False, alpha=0.6, ax=ax)
     ax.axvline(0, color="0.6", linewidth=1)
-    ax.set(xlabel="metric", title=plain(f"{scores.model}, {scores.task}"))
+    ax.set(xlabel="metric", title=as_label(f"{scores.model}, {scores.task}"))
 
 
 def draw_saliency(frame: pd.DataFrame, ax: Axes) -> None:
     pairs = zip(frame["token"], frame["targets"], strict=True)
-    labels = [plain(f"{token!r} → {targets[0]!r}") for token, targets in pairs]
+    labels = [as_label(f"{token!r} → {targets[0]!r}") for token, targets in pairs]
     ax.barh(np.arange(len(frame)), frame["saliency"], color=BLUE, tick_label=labels)
     ax.invert_yaxis()
     ax.set_xlabel("saliency")
@@ -183,7 +180,7 @@ def draw_statistics(frame: pd.DataFrame, ax: Axes) -> None:
                 path_effects=HALO,
             )
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set_title(plain(frame.attrs.get("model", "")))
+    ax.set_title(as_label(frame.attrs.get("model", "")))
 
 
 def head_statistics_figure(frames: Sequence[pd.DataFrame]) -> Figure:
@@ -205,9 +202,6 @@ def relation_figure(frames: Sequence[pd.DataFrame]) -> Figure:
     ):
         draw_relation(frame, ax, column)
     return figure_of(axes[0])
-
-
-# The skills that a model has kept.
 
 
 def draw_skills(frame: pd.DataFrame, ax: Axes) -> None:

@@ -38,7 +38,7 @@ def _can_draw(character: str) -> bool:
     return any(font_manager.get_font(path).get_char_index(ord(character)) for path in paths)
 
 
-def plain(text: object) -> str:
+def as_label(text: object) -> str:
     """Keep text from being read as mathematics. What no font can draw shows as its escape."""
     shown = "".join(c if _can_draw(c) else ascii(c)[1:-1] for c in str(text))
     return shown.replace("$", r"\$")
@@ -84,7 +84,7 @@ def captioned(ax: Axes, caption: str) -> Figure:
     if caption:
         width, height = figure.get_size_inches()
         size = max(9.0, 0.85 * width)  # the same once scaled to a page's width
-        lines = textwrap.wrap(plain(caption), int(width * 128 / size))
+        lines = textwrap.wrap(as_label(caption), int(width * 128 / size))
         figure.set_size_inches(width, height + len(lines) * size / 58)
         figure.supxlabel("\n".join(lines), x=0.01, ha="left", size=size, color="0.25")
     return figure

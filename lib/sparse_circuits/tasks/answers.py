@@ -1,4 +1,4 @@
-"""Reading single cells of a task's table."""
+"""From one row of text to a `Pair` of token ids: what the user meant, or why not."""
 
 import ast
 import contextlib
@@ -14,7 +14,8 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import InputError
-from ..model.model import Model, continuation
+from ..model.model import Model
+from ..model.tokens import continuation
 from ..tables import tidy
 from .task import Pair
 
@@ -39,8 +40,6 @@ def whole_number(cell: Any) -> int | None:
 def shown(model: Model, ids: list[int]) -> str:
     return str(model.labels(ids[:60])) + (f" and {len(ids) - 60} more" if ids[60:] else "")
 
-
-# From answers as people write them to the tokens that the metric compares.
 
 LONGEST = 16  # tokens of an answer that count towards its likelihood
 RIVALS = 8  # the first answers of a long list, which decide for all of it
@@ -146,8 +145,6 @@ def after_year(model: Model, prompt: str, label: Any) -> list[list[int]]:
     years = _years(model.tokenizer)
     return [years[year + 1 :], years[: year + 1]]
 
-
-# From one row of text to a `Pair` of token ids: what the user meant, or why not.
 
 SIDES = {"answers": "answer_ids", "wrong_answers": "wrong_answer_ids"}  # as words, and as ids
 

@@ -1,4 +1,7 @@
-"""A clean prompt and its corrupt twin."""
+"""A task: pairs of clean and corrupt prompts, and a metric read at their last position.
+
+A metric turns that position's logits into one number. Higher is better.
+"""
 
 import hashlib
 import itertools
@@ -53,8 +56,6 @@ def at_last(states: Tensor, last: Tensor) -> Tensor:
     return states[:, torch.arange(len(last), device=last.device), last].transpose(0, 1)
 
 
-# Metrics: how the logits at a prompt's last position become one number. Higher is better.
-
 MetricFunction = Callable[[Tensor, dict[str, Any]], Any]  # logits [vocab] and the row -> a number
 
 
@@ -63,7 +64,7 @@ class Metric:
 
     name: str
     needs_answers = False
-    peaks_on_clean = False  # it measures likeness to the clean run, and so has no slope there
+    peaks_on_clean = False  # it measures likeness to the clean run, and so has no gradient there
     can_be_cached = True
     is_signed = True  # its zero and its sign have a meaning
 
@@ -140,9 +141,6 @@ METRICS: dict[str, Metric] = {
 
 def metric_of(metric: str | MetricFunction) -> Metric:
     return METRICS[metric] if isinstance(metric, str) else UserMetric(metric)
-
-
-# A task: pairs of clean and corrupt prompts, and a metric read at their last position.
 
 
 REFERENCE_PAIRS = 256

@@ -1,4 +1,8 @@
-"""Mixed precision for training, on hardware that multiplies bfloat16 faster than float32."""
+"""Training batches. Each is a function of the recipe and the step, so a run resumes exactly.
+
+Text is the user's, or is sampled from the dense model. It is gathered a pool at a time, with the
+dense model's final hidden states as its targets.
+"""
 
 import contextlib
 import copy
@@ -20,7 +24,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .. import ranks
 from ..errors import InputError
 from ..files import DATA, read_data, read_tensors, write_tensors
-from ..model.block import Layout
+from ..model.attention import Layout
 from ..model.model import Model
 from ..model.network import FREE, Network, sample
 from ..runtime import bar, free_bytes, has_fast_bf16
@@ -59,9 +63,6 @@ def working_copy(model: Model) -> Network:
     return network.with_maps(
         lambda layer, name, m: exact.blocks[layer].maps[name] if name in ("qkv", "q", "k") else m
     )
-
-
-# Rows of tokens to train on: the user's text, or openings for the dense model to continue.
 
 
 def _joined(model: Model, passages: Iterable[str], lengths: deque[int]) -> Iterator[list[int]]:
@@ -120,10 +121,6 @@ def opening_rows(model: Model, share: float, count: int, length: int, seed: int)
         row[: len(ids)] = torch.tensor(ids[:length])
     return rows
 
-
-# Training batches. Each is a function of the recipe and the step, so a run resumes exactly.
-#
-# Text is gathered a pool at a time, with the dense model's final hidden states as its targets.
 
 POOL = "pool.safetensors"
 TOKENS_AT_ONCE = 2**14  # fixed, so that the sampled text does not depend on free memory
@@ -300,7 +297,7 @@ class Batches:
         covered[self.common] = True
         if recipe.rehearse:
             ids, positions, weights = self._rehearsal(step)
-            states = network.hidden(ids.to(device), Layout.packed(positions.to(device)))
+            states = network.hidden(ids.to(device), layout=Layout.joined(positions.to(device)))
             ends = network.unembed(states[(weights > 0) & (positions.roll(-1, 1) == 0)])
             covered[ends.topk(min(LIKELY, len(covered))).indices.cpu()] = True
             parts.append((ids, positions, weights, states))

@@ -1,4 +1,4 @@
-"""A run's state, in one atomically written file.
+"""The training loop, and its state in one atomically written file.
 
 No random state is stored, because every random draw is seeded by the recipe and the step.
 """
@@ -70,18 +70,14 @@ def earlier_log(folder: Path | None, stage: int) -> pd.DataFrame:
     return log[log["stage"] < stage] if "stage" in log else log
 
 
-# The training loop.
-
 WARMUP = 20  # steps
 
 
 def make_optimiser(adapter: Adapter, recipe: Recipe) -> torch.optim.Optimizer:
-    gates = list(adapter.gates.parameters())
-    groups = [
-        {"params": list(adapter.updates.parameters()), "peak": recipe.rate},
-        {"params": [p for p in gates if p.ndim != 2], "peak": recipe.scalar_rate},
-        {"params": [p for p in gates if p.ndim == 2], "peak": recipe.vector_rate},
-    ]
+    groups = [{"params": list(adapter.updates.parameters()), "peak": recipe.rate}]
+    for gate in adapter.gates:
+        for rate, parameters in gate.parameter_groups().items():
+            groups.append({"params": parameters, "peak": getattr(recipe, rate)})
     return torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
 
 

@@ -1,4 +1,8 @@
-"""A model's size, from its configuration alone. No weights are downloaded."""
+"""A model's size, and the memory that training it needs, without any weights.
+
+One step is run on the meta device, where tensors have shapes but no values, and what it keeps for
+the backward pass is added up. So the estimate follows the model's family and the recipe.
+"""
 
 import math
 from collections import Counter
@@ -45,11 +49,6 @@ class Size:
         return cls(parameters, linear_flops(hf), 2 * hf.get_output_embeddings().weight.numel())
 
 
-# An estimate of the memory that training needs on its device, without any weights.
-#
-# One step is run on the meta device, where tensors have shapes but no values, and what it keeps for
-# the backward pass is added up. So the estimate follows the model's family and the recipe.
-
 LOGIT_COPIES = 6  # of the student's and the teacher's, with the loss's terms and their gradient
 
 
@@ -66,7 +65,7 @@ def _kept_for_backward(
         ids = torch.zeros(rows, length, dtype=torch.long, device="meta")
         gates = TrainingGates(replace(recipe, gate="budget"), ids[:, 0], step=0)
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-            network.hidden(ids, gate_logits=gates.read, open=gates.straight_through)
+            network.hidden(ids, gates.hooks)
     for weight in frozen:
         storages.pop(weight.untyped_storage(), None)
     return sum(storages.values())
@@ -76,7 +75,7 @@ def _gathering(dense: Network, recipe: Recipe) -> int:
     """Sampling's keys and values in float32, its logits, and the states that it returns."""
     steps = min(recipe.pool, math.ceil(recipe.steps / recipe.passes))
     projections = Tape()
-    dense.hidden(torch.zeros(1, 1, dtype=torch.long, device="meta"), projections=projections)
+    dense.hidden(torch.zeros(1, 1, dtype=torch.long, device="meta"), {"projections": projections})
     each_token = sum(p.k.numel() + p.v.numel() for p in projections.values()) + 2 * dense.width
     peak = 0
     for length, in_batch in Counter(recipe.lengths[: recipe.text_rows]).items():

@@ -6,7 +6,7 @@
 The second is the paper's Lagrangian divided by its multiplier. Gates are hard in the forward
 pass and take the gradient of sigmoid(g); the paper's gate adds logistic noise to g first.
 In a long row, the attention edges of the late tokens count with a weight of their own, so that
-those tokens can be held to their own budget. `controller.py` moves the multiplier and that weight.
+those tokens can be held to their own budget. `Controller` moves the multiplier and that weight.
 """
 
 import itertools
@@ -20,8 +20,9 @@ from torch import Tensor
 
 from .. import ranks
 from ..model.adapter import Adapter
-from ..model.block import Layout
+from ..model.attention import Layout
 from ..model.network import Network
+from ..model.sites import Hooks
 from .data import Batch, seed_for
 from .recipe import Recipe
 
@@ -43,14 +44,18 @@ class TrainingGates:
 
     def __init__(self, recipe: Recipe, rows: Tensor, step: int) -> None:
         self.recipe, self.rows, self.step = recipe, rows, step
-        self.expected: dict[int, Tensor] = {}  # [row, pos] for each layer, as is the next
-        self.opened: dict[int, Tensor] = {}
+        self.expected: dict[int, Tensor] = {}  # by layer: the sum of sigmoid(g), [row, pos]
+        self.opened: dict[int, Tensor] = {}  # by layer: the count of open gates, [row, pos]
+
+    @property
+    def hooks(self) -> Hooks:
+        return {"gate_logits": self.read, "open": self.straight_through}
 
     def read(self, layer: int, logits: Tensor) -> Tensor:
         self.soft = logits.sigmoid()
         self.expected[layer] = self.soft.sum((1, 3))
         self.opened[layer] = (logits > 0).sum((1, 3))
-        if self.recipe.gate == "paper":  # drawn for the whole batch, however it is dealt out
+        if self.recipe.gate_class.is_noisy:  # drawn for the whole batch, however it is dealt out
             seed = seed_for(self.recipe.seed, "noise", self.step, layer)
             rng = torch.Generator(logits.device).manual_seed(seed)
             shape = (self.recipe.batch, *logits.shape[1:])
@@ -82,9 +87,7 @@ class Objective:
         network, recipe = self.network, self.recipe
         ids, positions, weights, teacher = (part[rows, :length] for part in batch[:4])
         gates = TrainingGates(recipe, rows, step)
-        student = network.hidden(
-            ids, Layout.packed(positions), gate_logits=gates.read, open=gates.straight_through
-        )
+        student = network.hidden(ids, gates.hooks, layout=Layout.joined(positions))
         ours, theirs = (
             (network.unembed(states, batch.columns) + batch.offsets).log_softmax(-1)
             for states in (student, teacher)
@@ -92,7 +95,7 @@ class Objective:
         following = torch.searchsorted(batch.columns, ids.roll(-1, 1))[..., None]
         has_next = positions.roll(-1, 1) > 0
         entropy, dense_entropy = (-x.gather(-1, following)[..., 0] for x in (ours, theirs))
-        if recipe.gate == "paper":
+        if not recipe.gate_class.distils:
             # The end of a row or sentence has no next token, so the dense output stands in for it.
             errors = torch.where(has_next, entropy, -(theirs.exp() * ours).sum(-1))
         else:
@@ -133,7 +136,7 @@ class Objective:
             terms = self.terms(batch, rows, step, late_weight)
             totals = ranks.total(terms) if totals is None else totals
             # Dividing by the detached total gives the gradient of log(total).
-            scale = pairs if recipe.gate == "paper" else totals[-1].clamp(min=1e-6)
+            scale = totals[-1].clamp(min=1e-6) if recipe.gate_class.has_log_penalty else pairs
             (terms[0] + multiplier * terms[-1] / scale).backward()
         for parameter in self.adapter.parameters() if processes > 1 else ():
             assert parameter.grad is not None
@@ -142,16 +145,6 @@ class Objective:
         return Reading(*totals[:-1].tolist())
 
 
-# The controller that weighs fit against sparsity.
-#
-# It moves the multiplier so that the density follows its schedule, or the loss gap holds. Under a
-# density, it also moves the late tokens' weight, so that each has `late_budget` times as many open
-# attention edges as an early token.
-#
-# Both are proportional-integral in their logarithm. The integral alone is GECO's update; the
-# proportional part damps the swings that it makes on batches this small.
-
-FIRST_MULTIPLIER = {"budget": 0.05, "paper": 3.0}  # their penalties differ in scale
 LATE_BOUND = 1.5  # on the late weight's integral, so that neither kind of token is ever ignored
 
 
@@ -161,6 +154,16 @@ def _smoothed(before: float, error: float) -> float:
 
 @dataclass
 class Controller:
+    """The controller that weighs fit against sparsity.
+
+    It moves the multiplier so that the density follows its schedule, or the loss gap holds. Under
+    a density, it also moves the late tokens' weight, so that each has `late_budget` times as many
+    open attention edges as an early token.
+
+    Both are proportional-integral in their logarithm. The integral alone is GECO's update; the
+    proportional part damps the swings that it makes on batches this small.
+    """
+
     integral: float
     error: float = 0.0  # smoothed; positive where the model should get sparser
     first_density: float | None = None
@@ -171,7 +174,7 @@ class Controller:
     def after(cls, stages: list[dict[str, Any]], recipe: Recipe) -> "Controller":
         """A controller that starts where the last of a card's `stages` ended."""
         last = stages[-1] if stages else {}
-        integral = last.get("log_multiplier", math.log(FIRST_MULTIPLIER[recipe.gate]))
+        integral = last.get("log_multiplier", math.log(recipe.gate_class.first_multiplier))
         late = last.get("log_late_weight", 0.0) if recipe.density else 0.0
         return cls(integral, late_integral=late)
 

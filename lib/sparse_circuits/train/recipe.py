@@ -9,16 +9,12 @@ from pydantic.dataclasses import dataclass
 from ..checks import Count, Length, Number, Whole, refusing
 from ..errors import InputError, check_choice
 from ..model.adapter import Rank
+from ..model.gates import GATES, TrainedGate
 
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Steps = Annotated[Count, Field(le=10_000_000)]
 Rows = Annotated[Count, Field(le=65_536)]
-
-GATE_DEFAULTS: dict[str, dict[str, Any]] = {
-    "budget": {"gate_bias": 3.0, "density": 0.003},
-    "paper": {"gate_bias": 10.0, "loss_gap": 0.1},
-}
 
 
 @dataclass(frozen=True)
@@ -52,6 +48,10 @@ class Recipe:
     scalar_rate: Positive = 2e-2  # of the budget gate's alpha, b, c and gain
     vector_rate: Positive = 3e-3  # of its u and v
     seed: Whole = 0
+
+    @property
+    def gate_class(self) -> type[TrainedGate]:
+        return GATES[self.gate]
 
     @property
     def rehearsal_rows(self) -> int:
@@ -93,14 +93,14 @@ def make_recipe(settings: dict[str, Any], window: int = Recipe.context) -> Recip
     for name in settings:
         check_choice("training setting", name, [field.name for field in fields(Recipe)])
     gate = settings.get("gate", "budget")
-    check_choice("gate", gate, GATE_DEFAULTS)
+    check_choice("gate", gate, GATES)
     targets = [name for name in ("density", "loss_gap") if settings.get(name) is not None]
     if len(targets) == 2:
         raise InputError("Training aims for a density or for a loss_gap. Give only one of them.")
-    defaults: dict[str, Any] = GATE_DEFAULTS[gate] | {"context": min(Recipe.context, window)}
+    defaults: dict[str, Any] = GATES[gate].defaults | {"context": min(Recipe.context, window)}
     if targets:
         defaults |= {"density": None, "loss_gap": None}
-    if gate == "paper" or targets == ["loss_gap"]:
+    if not GATES[gate].distils or targets == ["loss_gap"]:
         # Next-token loss means little on text that was seen before, or sampled too cold.
         defaults |= {"passes": 1, "temperature": 1.0}
     if "rank" in settings and settings["rank"] is None:

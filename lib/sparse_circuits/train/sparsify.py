@@ -1,4 +1,4 @@
-"""`sparsify`: one stage of post-training, in a folder that it can resume from."""
+"""`sparsify`: one stage of post-training in a folder that it can resume from, or several."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from .. import ranks
 from ..checks import Number, PathLike, checked, validated
 from ..errors import InputError, check_choice
 from ..files import DATA, check_version, read_json, staged, writable_folder, write_json
-from ..methods.parts import score_task
+from ..methods.experiment import score_task
 from ..methods.quality import measure
 from ..model.adapter import (
     CARD,
@@ -238,8 +238,6 @@ def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Or
     }
     save_adapter(folder, state.adapter, card)
 
-
-# Recipes of several stages, each continuing from the adapter before it.
 
 VERSION = 2
 

@@ -1,0 +1,104 @@
+"""What a notebook or command says of a result: its price in loss, its caption, its verdict."""
+
+import html
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from IPython.display import display
+
+from ..checks import PathLike
+from ..curves import FEWEST_PROMPTS, Comparison, distinct, with_interval
+from ..files import read_data
+from ..methods.heads import EffectCurve
+from ..methods.quality import measure
+from ..model.model import Model
+from ..runtime import show_warnings_plainly
+
+
+def prepare() -> None:
+    """Make warnings and tables read well."""
+    show_warnings_plainly()
+    warnings.filterwarnings("ignore", "Glyph .* missing from")
+    pd.set_option("display.html.use_mathjax", False, "display.precision", 3)
+    pd.set_option("display.max_colwidth", 160)
+
+
+def as_html(text: object) -> str:
+    """A paragraph in which `text` stays text."""
+    look = 'class="mathjax_ignore tex2jax_ignore" style="white-space: pre-wrap; line-height: 1.5"'
+    return f"<p {look}>{html.escape(str(text))}</p>"
+
+
+def tell(*sentences: object) -> None:
+    """Show prose that was computed from results."""
+    text = " ".join(map(str, sentences))
+    display({"text/html": as_html(text), "text/plain": text}, raw=True)
+
+
+PUBLISHED = read_data("published.json")
+
+
+def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]:
+    """What `sparse` saves and loses against `dense`, on the evaluation text, with a sentence."""
+    if not (dense.is_fast and sparse.is_fast):
+        return {"text": f"The density and loss of {sparse.name} were not measured."}
+    before, after = (measure(model, cache=cache) for model in (dense, sparse))
+    gate = f"{sparse.card['gate']} gate, " if sparse.card else ""
+    rehearsed = ", ".join(sparse.card.get("rehearsed", [])) or "nothing"
+    text = (
+        f"{sparse.name}: {gate}density {after.density:.2%}, loss {after.loss:.2f} against "
+        f"{before.loss:.2f} nats ({after.loss - before.loss:+.2f})"
+        + (f"; rehearsed: {rehearsed}." if sparse.card else ".")
+    )
+    return after.summary() | {"dense_loss": before.loss, "text": text}
+
+
+def bands(results: Sequence[Comparison[Any]]) -> str:
+    if all(result.dense.prompts >= FEWEST_PROMPTS for result in results):
+        return "Bands: 95% intervals over prompts."
+    return f"A 95% band is drawn only for {FEWEST_PROMPTS} prompts or more."
+
+
+def explained_caption(results: Sequence[Comparison[EffectCurve]], notes: Sequence[str]) -> str:
+    accuracies = "; ".join(
+        f"{r.title} {r.dense.scores.accuracy:.2f} / {r.sparse.scores.accuracy:.2f} "
+        f"({r.dense.prompts} prompts)"
+        for r in results
+    )
+    first = results[0].dense
+    ranking = "estimated from gradients" if first.ranking == "gradient" else first.ranking
+    return " ".join(
+        [
+            *notes,
+            f"Accuracy, dense / sparse: {accuracies}.",
+            f"Ranking: {ranking}. Ablation: {first.ablation}. Small type: heads needed for "
+            f"{results[0].threshold:g}, dense / sparse.",
+            bands(results),
+            *(doubt for r in results for curve in r.curves for doubt in curve.warnings),
+        ]
+    )
+
+
+def verdict(result: Comparison[Any]) -> str:
+    if result.dense.prompts < FEWEST_PROMPTS:
+        return "That is too few prompts for a verdict."
+    if result.verdict == "open":
+        return "These prompts cannot tell the two apart."
+    return f"The sparse model needs {result.verdict}."
+
+
+def beside_published(figure: str, results: Sequence[Comparison[Any]]) -> pd.DataFrame:
+    rows = {}
+    for result, renamed in zip(results, distinct(results), strict=True):
+        theirs = PUBLISHED.get(figure, {"panels": {}})["panels"].get(result.title, {})
+        rows[renamed.title] = {
+            "published model": theirs.get("model", "none"),
+            "published ratio": f"{theirs['ratio']}x" if theirs else "",
+            "published dense count": theirs.get("dense", ""),
+            "our model": result.dense.model,
+            "our ratio": with_interval(result.ratio, *result.interval),
+            "our dense count": result.counts[0],
+        }
+    return pd.DataFrame(rows).T
