@@ -113,14 +113,41 @@ def test_the_shipped_models_bridge_gives_its_logits(sparse_gpt2):
     )
 
 
-def test_the_readme_example_runs(tmp_path, monkeypatch, folders):
-    (example,) = re.findall(r"```python\n(.*?)```", (tiny.ROOT / "README.md").read_text(), re.S)
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (tiny.ROOT / page).read_text(), re.S)
+
+
+def test_the_readme_trains_and_compares(tmp_path, monkeypatch, folders, capsys):
     monkeypatch.chdir(tmp_path)
-    small = example.replace("EleutherAI/pythia-160m", folders[0]).replace("steps=2000", "steps=2")
-    variables = {}
-    exec(small, variables)
-    assert variables["result"].ratio > 0
-    assert (tmp_path / "ioi.png").exists()
+    small = examples("README.md")[-1].replace("EleutherAI/pythia-160m", folders[0])
+    made = {}
+    exec(small.replace("steps=2000", "steps=2"), made)
+    dense, sparse = (
+        sc.explained_effect(sc.load_model(name), made["task"]).needed()
+        for name in (folders[0], "my-model")
+    )
+    assert capsys.readouterr().out.splitlines()[-1].startswith(f"{dense / sparse} (")
+    assert (tmp_path / "ioi.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_readme_intervention_weakens_the_answer():
+    made = {}
+    exec(examples("README.md")[0], made)
+    before, after = (
+        sc.run(made["model"], TEXT, edits=edits).logits[-1].softmax(0)
+        for edits in ([], [made["silent"]])
+    )
+    mary = made["model"].encode(" Mary")[-1]
+    assert before.argmax() == mary
+    assert after[mary] < before[mary]
+
+
+def test_the_guide_to_interventions_runs():
+    made = {}
+    exec("\n".join(examples("docs/interventions.md")), made)
+    assert made["vector"].grad.norm() > 0
+    assert made["to_queries"].values.shape == (2, 12, 12)
+    assert not made["to_queries"].values[:, 10:].any()  # no path leads back to an earlier layer
 
 
 @pytest.mark.slow
