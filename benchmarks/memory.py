@@ -12,7 +12,7 @@ import torch
 
 import sparse_circuits as sc
 from sparse_circuits.train.loop import Options
-from sparse_circuits.train.memory import training_bytes
+from sparse_circuits.train.memory import training_bytes, without_weights
 from sparse_circuits.train.recipe import make_recipe
 from sparse_circuits.train.sparsify import train_stage
 from timing import save
@@ -28,7 +28,8 @@ def resident(field: str) -> int:
 
 def run(options: dict[str, Any]) -> dict[str, float]:
     """The peak counts from after loading, less what the process holds apart from the weights."""
-    estimate = training_bytes(MODEL, make_recipe(SETTINGS), Options(**options), torch.float32)
+    config = without_weights(MODEL).config
+    estimate = training_bytes(config, make_recipe(SETTINGS), Options(**options), torch.float32)
     model = sc.load_model(MODEL, device="cpu")
     others = resident("VmRSS") - sum(weight.nbytes for weight in model._hf.parameters())
     Path("/proc/self/clear_refs").write_text("5")  # forgets this process's peak so far

@@ -32,6 +32,19 @@ def test_a_gpu_never_gets_a_build_that_cannot_run_it(monkeypatch):
         install.install_build("torch==2.13.0", "cu126")
 
 
+def test_an_old_pip_is_replaced_before_it_reads_the_index_of_a_gpu_build(monkeypatch):
+    installed = []
+
+    def pip(wanted, *options, **_):
+        if wanted.startswith("pip") or ("pip>=24" in installed and "-i" in options):
+            installed.append(wanted)
+        return wanted in installed
+
+    monkeypatch.setattr(install, "pip", pip)
+    install.install_build("torch==2.13.0", "cu126")
+    assert installed == ["pip>=24", "torch==2.13.0+cu126"]
+
+
 @pytest.mark.parametrize(
     ("version", "machine", "way_out"), [("15.1", "x86_64", "Linux"), ("13.6", "arm64", "macOS 14")]
 )

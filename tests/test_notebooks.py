@@ -50,12 +50,12 @@ def assert_the_hand_agrees(notebook):
 
 def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_path):
     olmo, pythia = (tiny.save(family, tmp_path / family) for family in ("olmo", "gpt_neox"))
-    sc.sparsify(olmo, tmp_path / "sparse-olmo", density=0.1, steps=2, batch=2)
+    tiny.stock_checkpoint(olmo, tmp_path / "sparse-olmo7b")  # whose name brings the paper's gate
     values = {
         "dense": folders[0],
         "sparse": folders[1],
         "second_dense": olmo,
-        "second_sparse": tmp_path / "sparse-olmo",
+        "second_sparse": tmp_path / "sparse-olmo7b",
         "models": f"{folders[0]},{pythia}",
         "n_prompts": 3,
         "second_n_prompts": 2,
@@ -183,7 +183,8 @@ def test_false_on_the_command_line_is_false():
 
 
 def test_the_paper_preset_without_a_sparse_model_says_how_to_train_one(folders, tmp_path, capsys):
-    assert figures(["explained_effect"], tmp_path, "paper", second_dense=folders[0]) == 2
+    second = {"second_dense": folders[0], "second_sparse": ""}
+    assert figures(["explained_effect"], tmp_path, "paper", **second) == 2
     said = capsys.readouterr().err
     assert f"sparse-circuits sparsify {folders[0]} --out" in said
     assert "FLOP" in said

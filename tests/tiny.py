@@ -142,6 +142,21 @@ def save(family, folder, **changes):
     return str(folder)
 
 
+def stock_checkpoint(dense, folder):
+    """Train with the paper's gate, and save the weights as its authors do: with no word of it.
+
+    A stock OLMo has no biases, so those of training are dropped. Gives that sparse model.
+    """
+    options = {"gate": "paper", "gate_bias": 1e-9, "rank": None, "steps": 3, "batch": 2}
+    sparse = sc.sparsify(dense, f"{folder}-run", **options)
+    for block in sparse.network.blocks:
+        for linear in block.maps.values():
+            linear.bias = None
+    sparse._hf.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return sparse
+
+
 def launcher(processes):
     """The start of a command line: alone, or under torchrun on this machine."""
     local = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"

@@ -53,6 +53,8 @@ def linux_build(cards: list[tuple[int, float]]) -> str:
 
 def install_build(torch: str, build: str) -> None:
     print(f"Installing the {build} build of torch.", flush=True)
+    if build != "cpu":  # pip 23.0 rejects the spelling of torch's requirements in that index
+        pip("pip>=24", quiet=True)
     wanted = [f"{torch}+{build}", *["--no-deps"] * (build == "cpu")]
     if pip(*wanted, quiet=True) or pip(*wanted, "--retries", "1", "-i", f"{BUILDS}/{build}"):
         return

@@ -21,7 +21,7 @@ def _figures(args: argparse.Namespace) -> None:
     planned = plan(args.names, args.preset, args.out, args.parameter)
 
     from .files import writable_folder
-    from .notebook.execute import check_feasible, describe_plan, execute
+    from .notebook.execute import check_feasible, describe_plan, download, execute
 
     if args.dry_run:
         print(describe_plan(planned))
@@ -29,6 +29,7 @@ def _figures(args: argparse.Namespace) -> None:
     for parameters in planned.values():
         writable_folder(parameters["out"])
     check_feasible(planned)
+    download(planned)
     for name, parameters in planned.items():
         execute(name, parameters)
 

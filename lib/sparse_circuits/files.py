@@ -222,7 +222,8 @@ def read_tensors(
         with safe_open(path, "pt") as file:
             header = parse_json((file.metadata() or {}).get("sparse_circuits", "{}"), path)
             check_version(header, TENSORS_VERSION, path)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copies, because Windows cannot replace a file while a tensor maps it.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is missing or cut off ({error}). {way_out}") from error
     if "sha256" in header and header["sha256"] != _digest(tensors):  # the first release has none

@@ -1,5 +1,6 @@
 """Where and how work runs: devices, memory, progress bars, and the mode of an analysis."""
 
+import contextlib
 import functools
 import os
 import platform
@@ -44,6 +45,21 @@ def bar(items: Iterable[Any] | None, what: str, **options: Any) -> Any:
     if STAGING in os.environ:  # papermill passes text on to its terminal, but not widgets
         return terminal_bar(items, ncols=100, **options)
     return notebook_or_terminal_bar(items, disable=_silent(), **options)
+
+
+@contextlib.contextmanager
+def own_bars() -> Iterator[None]:
+    """Draw transformers' bars as ours are drawn. The hub's download bars stay as they are."""
+    from transformers import logging  # which takes seconds
+
+    def ours(_: Any, args: Any, options: dict[str, Any]) -> Any:
+        return bar(next(iter(args), None), options.get("desc", ""), total=options.get("total"))
+
+    earlier = logging.set_tqdm_hook(ours)
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(earlier)
 
 
 def duration(seconds: float) -> str:
@@ -95,11 +111,37 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# For each version of control groups: its limit, its use, and the prefix of its page cache's sizes.
+CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def _rooms_in_cgroups() -> Iterator[int]:
+    """What each memory limit on this process leaves, as a container or a Slurm job sets them."""
+    listed = OWN_CGROUPS.read_text() if OWN_CGROUPS.exists() else ""
+    for kind, path in re.findall(r"^\d+:(memory|):/(.*)$", listed, re.MULTILINE):
+        limit, used, prefix = CGROUP_FILES[kind]
+        for group in (CGROUPS / kind / part for part in (Path(path), *Path(path).parents)):
+            with contextlib.suppress(OSError, ValueError):  # no such group here, or no limit
+                room = int((group / limit).read_text()) - int((group / used).read_text())
+                stat = (group / "memory.stat").read_text()
+                cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)$", stat, re.MULTILINE)
+                yield room + sum(map(int, cached))
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
-    return int(psutil.virtual_memory().available)
+    return min([int(psutil.virtual_memory().available), *_rooms_in_cgroups()])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_said = re.search("out of memory|can't allocate memory", str(error))
+    return bool(is_said) or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def check_room(
@@ -129,8 +171,7 @@ def in_batches(work: Callable[[slice], Value], count: int, size: int) -> Iterato
         try:
             value = work(slice(done, min(done + size, count)))
         except RuntimeError as error:
-            full = re.search("out of memory|can't allocate memory", str(error))
-            if not (full or isinstance(error, torch.OutOfMemoryError)) or size == 1:
+            if not is_out_of_memory(error) or size == 1:
                 raise
             size = max(1, min(size, count - done) // 2)
             continue

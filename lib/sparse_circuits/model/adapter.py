@@ -138,7 +138,7 @@ class _Stage(BaseModel):
     longest: Count | None = None
 
 
-class _Card(BaseModel):
+class Card(BaseModel):
     """What loading an adapter relies on."""
 
     base: _Base
@@ -152,7 +152,7 @@ class _Card(BaseModel):
 def read_card(folder: Path) -> dict[str, Any]:
     card = read_json(folder / CARD)
     check_version(card, VERSION, folder / CARD)
-    validated(_Card, card, folder / CARD)
+    validated(Card, card, folder / CARD)
     return card
 
 

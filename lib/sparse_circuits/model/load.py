@@ -3,28 +3,32 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
 
-from ..checks import Count, checked
+from ..checks import Count, Number, checked
 from ..errors import InputError
-from ..runtime import check_room, pick_device, pick_dtype, say
+from ..runtime import check_room, own_bars, pick_device, pick_dtype, say
 from .adapter import load_adapter, read_card, trained_length
+from .export import is_exported, take_gates
 from .families import describe
+from .gates import PaperGate
 from .model import Model, check_same_tokens, sharing_weights
+from .modeling_sparse import Gate, place_tokens
 from .sources import (
     KNOWN,
     adapter_folder,
     base_of,
-    check_weights,
     explained_failures,
+    fetch_weights,
+    known,
     outline,
     resolve,
 )
 
-PLAIN_MODULES = ("torch.nn.modules.", "transformers.", "transformers_modules.")
+PLAIN_MODULES = ("torch.nn.modules.", "transformers.", "transformers_modules.", Gate.__module__)
 NOT_CAUSAL = "is not a causal language model: its tokens read later ones. Give one like GPT-2."
 
 
@@ -39,15 +43,19 @@ def load_model(
     base: Any = None,
     revision: str | None = None,
     context: Count | None = None,
+    gate: Literal["paper"] | None = None,
+    gate_bias: Number | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
     """Load a dense or a sparse model.
 
     `model` is a hub name, a folder, a shipped adapter such as "sparse-gpt2", a folder written by
-    `sparsify`, or a transformers model (with `tokenizer`), which is left unchanged. `base` gives
-    an adapter its dense model, in any of those forms or already loaded, in place of its card's.
+    `sparsify` or `save_pretrained`, or a transformers model (with `tokenizer`), which is left
+    unchanged. `base` gives an adapter its dense model, in any of those forms or already loaded.
     `revision` is a branch, tag or commit of a model on the hub. `context` is the longest prompt
     that the model takes, which for a sparse one is otherwise the length that it was trained on.
+    `gate="paper"` is for plain weights that were trained with the paper's gate. It opens an
+    attention edge where the score plus `gate_bias`, by default 0, is above 0.
     """
     options = {
         "tokenizer": tokenizer,
@@ -61,31 +69,59 @@ def load_model(
     if folder is None:
         if base is not None:
             raise InputError(f"base= goes with an adapter, and {model} is not one. Leave it out.")
-        loaded = _dense(model, revision, **options)
+        loaded = _whole(model, revision, **options)
         if revision not in (None, "main"):
             loaded = replace(loaded, name=f"{loaded.name} at {revision}")
     else:
-        card = read_card(folder)
-        if base is None:
-            dense = _dense(*base_of(folder), **options)
-        elif not isinstance(base, Model):
-            dense = _dense(base, None, **options)
-        elif base.is_sparse:
-            raise InputError(f"{base.name} is already sparse. Give its dense model as the base.")
-        else:
-            check_loaded_as(base, device, dtype)
-            if tokenizer not in (None, base.tokenizer):
-                raise InputError(f"{base.name} brings its own tokenizer. Leave tokenizer= out.")
-            hf = sharing_weights(base._hf)
-            dense = replace(base, _hf=hf, _network=base._network and describe(hf))
-        network = load_adapter(folder, dense.network).merged(dense.network)
-        is_namesake = KNOWN.get(dense.source, {}).get("sparse") == model
-        name = f"Sparse {dense.name}" + ("" if is_namesake else f" ({folder.resolve().name})")
-        loaded = replace(dense, name=name, _network=network, card=card, folder=folder)
+        loaded = _adapted(model, folder, _base(base, folder, device, dtype, options))
+    loaded = _gated(loaded, gate, gate_bias)
     if context is not None:
         loaded.check_window(context)
     say(f"Loaded {loaded.name} on {loaded.device}.")
-    return replace(loaded, context=context or trained_length(loaded.card))
+    return replace(loaded, context=context or loaded.context)
+
+
+def _base(base: Any, adapter: Path, device: Any, dtype: Any, options: dict[str, Any]) -> Model:
+    """An adapter's dense model, whose modules the adapter may then change."""
+    if isinstance(base, Model):
+        check_loaded_as(base, device, dtype)
+        if options["tokenizer"] not in (None, base.tokenizer):
+            raise InputError(f"{base.name} brings its own tokenizer. Leave tokenizer= out.")
+        maps = [linear for block in base.network.blocks for linear in block.maps.values()]
+        needed = sum(weights.nbytes for linear in maps for weights in linear.parameters())
+        check_room(f"A sparse model beside {base.name}", needed, base.device)
+        hf = sharing_weights(base._hf)
+        dense = replace(base, _hf=hf, _network=describe(hf))
+    else:
+        where = base_of(adapter) if base is None else (base, None)
+        base = dense = _gated(_whole(*where, **options), None, None)
+    if base.is_sparse:
+        raise InputError(f"{base.name} is already sparse. Give its dense model as the base.")
+    return dense
+
+
+def _adapted(given: Any, folder: Path, dense: Model) -> Model:
+    card, network = read_card(folder), load_adapter(folder, dense.network).merged(dense.network)
+    is_namesake = KNOWN.get(dense.source, {}).get("sparse") == given
+    name = f"Sparse {dense.name}" + ("" if is_namesake else f" ({folder.resolve().name})")
+    context = trained_length(card)
+    return replace(dense, name=name, _network=network, card=card, folder=folder, context=context)
+
+
+def _gated(model: Model, gate: str | None, bias: float | None) -> Model:
+    """`model` with the paper's gate, if it is asked for or if its weights are known to need it."""
+    if model.is_sparse:
+        if gate or bias is not None:
+            raise InputError(f"{model.name} brings its own gate. Leave gate= and gate_bias= out.")
+        return model
+    if not (gate or known(model.source or model._hf.name_or_path).get("gate")):
+        if bias is not None:
+            raise InputError('gate_bias= goes with gate="paper". Give both, or neither.')
+        return model
+    network = model.network
+    gates = [PaperGate(network.shape[1], network.width, float(bias or 0)) for _ in network.blocks]
+    name = model.name if "sparse" in model.name.lower() else f"Sparse {model.name}"
+    return replace(model, name=name, _network=network.with_gates(gates))
 
 
 def check_loaded_as(model: Model, device: Any, dtype: Any) -> None:
@@ -106,6 +142,7 @@ def _alteration(module: Any, is_root: bool) -> str:
     """What makes a module compute something that its plain weights do not show, if anything."""
     home = type(module).__module__
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    hooks = [hook for hook in hooks if getattr(hook, "__name__", "") != place_tokens.__name__]
     if hasattr(module, "_hf_hook") or any(p.is_meta for p in module.parameters(False)):
         return "has weights that are offloaded or on several devices. Load it without device_map"
     if home.startswith("peft"):
@@ -144,7 +181,7 @@ def load_pair(dense: str, sparse: str, **options: Any) -> tuple[Model, Model]:
     return first, replace(second, name=f"{first.name} (2)") if first.name == second.name else second
 
 
-def _dense(
+def _whole(
     model: Any,
     revision: str | None,
     *,
@@ -153,17 +190,19 @@ def _dense(
     dtype: Any,
     trust_remote_code: Any,
 ) -> Model:
+    """A model that is no adapter."""
     source = None
     if isinstance(model, str | os.PathLike):
         source, revision = resolve(model, revision)
         where: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
-        transformers.logging.disable_progress_bar()
         empty = outline(source, **where)
         _check_config(source, empty.config)
         check_room(source, sum(p.numel() for p in empty.parameters()) * dtype.itemsize, device)
-        where["revision"] = revision = check_weights(source, revision, empty.config)
-        with explained_failures(source):
-            hf, report = transformers.AutoModelForCausalLM.from_pretrained(
+        where["revision"] = revision = fetch_weights(source, revision, empty.config)
+        is_ours = is_exported(empty.config.to_dict(), source)
+        with explained_failures(source), own_bars():
+            cls = type(empty) if is_ours else transformers.AutoModelForCausalLM
+            hf, report = cls.from_pretrained(
                 source,
                 dtype=dtype,
                 device_map=device,  # so that a large model never lies whole in the host's memory
@@ -172,12 +211,16 @@ def _dense(
                 **where,
             )
             if tokenizer is None:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(source, **where)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    source, config=empty.config, **where
+                )
         if report["missing_keys"]:
             raise InputError(
                 f"{source} has no weights for {min(report['missing_keys'])}, which would stay "
                 "random. Give a complete causal language model."
             )
+        if is_ours and report["unexpected_keys"]:
+            raise InputError(f"The configuration of {source} does not fit its weights. Restore it.")
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"{source} has no tokenizer files. Add them, or pass tokenizer=.")
     elif not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
@@ -194,16 +237,20 @@ def _dense(
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise InputError(f"tokenizer={tokenizer!r:.60} is not one. Give a transformers tokenizer.")
 
+    gates, record = take_gates(hf) if is_exported(hf.config.to_dict(), "This model") else ([], {})
     if getattr(hf.config, "attn_logit_softcapping", None):
         hf.set_attn_implementation("eager")  # the fused kernel leaves the cap out
     hf = hf.eval().requires_grad_(False).to(device)
     for parameter in hf.parameters():  # not hf.to(dtype), which would round the rotary buffers
         parameter.data = parameter.data.to(dtype)
     name = Path(hf.name_or_path).name or hf.config.model_type
-    name = KNOWN.get(source, {}).get("label", name)
+    name = record.get("name") or known(source or "").get("label", name)
     loaded = Model(name, tokenizer, hf, describe(hf), source, revision)
     if loaded.is_fast and not loaded.agrees_with(lambda ids: hf(ids).logits):
         loaded = replace(loaded, _network=None)
+    if gates:
+        network, card = loaded.network.with_gates(gates), record["card"] or {}
+        return replace(loaded, _network=network, card=card, context=record["context"])
     if not loaded.is_fast:
         if not loaded.is_causal():
             raise InputError(f"{name} {NOT_CAUSAL}")

@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import importlib.util
 import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -15,8 +16,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..checks import Count, Number, Opaque, Whole, checked
+from ..checks import Count, Number, Opaque, PathLike, Whole, checked
 from ..errors import InputError
+from . import export
 from .adapter import trained_length
 from .edits import Edit
 from .families import FAMILIES
@@ -295,8 +297,19 @@ class Model(Opaque):
                 "no head writes to the residual stream by itself. Use patch_heads or trace."
             )
 
+    def to_transformers(self) -> Any:
+        """A transformers model with the same logits, gates included, and weights of its own."""
+        return export.to_transformers(self._hf, self.network, self.name, self.card, self.context)
+
+    @checked
+    def save_pretrained(self, folder: PathLike) -> Path:
+        """Write `to_transformers()` with its code, its tokenizer and a card, into a new folder."""
+        return export.save(self.to_transformers(), self.tokenizer, self.bos, folder)
+
     def to_transformer_lens(self) -> Any:
         """A `TransformerBridge` with the same logits, gates included. It shares the weights."""
+        if importlib.util.find_spec("transformer_lens") is None:
+            raise InputError("This needs TransformerLens. Install the package transformer-lens.")
         from .lens import boot  # importing TransformerLens takes seconds
 
         hf, tokenizer = sharing_weights(self._hf), copy.deepcopy(self.tokenizer)

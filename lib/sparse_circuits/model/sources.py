@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
-from safetensors import SafetensorError
+from huggingface_hub import hf_hub_download
 
 from ..errors import InputError
 from ..files import DATA, read_data, read_json
 from .adapter import CARD, read_card
+from .export import is_exported, sparse_class
 
 KNOWN = read_data("models.json")["models"]  # hub name -> label, revision, short name
 ADAPTERS = DATA / "adapters"
@@ -47,9 +47,9 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple
         )
     if (path / "config.json").is_file():
         return str(path.resolve()), None
-    for name, known in KNOWN.items():
-        if model in (name, known["short"]):
-            return name, revision or known.get("revision")
+    for name, record in KNOWN.items():
+        if model in (name, record["short"]):
+            return name, revision or record.get("revision")
     if (path / "run.json").is_file():
         raise InputError(f"Training in {path} has not finished. Repeat its command to resume it.")
     if not str(model).strip():
@@ -62,20 +62,35 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple
     return model, revision
 
 
+def known(source: str) -> dict[str, Any]:
+    """Our record of a hub model. A copy of gated weights is known by its folder's name."""
+    parts = Path(source).parts
+    for name, record in KNOWN.items():
+        is_copy = Path(name).name in parts[-1:] or f"models--{name.replace('/', '--')}" in parts
+        if source == name or (is_copy and "gate" in record):
+            return record
+    return {}
+
+
 @contextlib.contextmanager
 def explained_failures(source: str) -> Iterator[None]:
-    """Refuse with the message of the hub or of transformers."""
+    """Refuse with the message of the hub or of transformers, whose errors share no class."""
     try:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except Exception as error:
         raise InputError(f"Cannot load {source!r}: {error}") from error
 
 
 def outline(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
     """The model's modules without their weights, from its configuration alone."""
     with explained_failures(source):
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(source, revision=revision)
+        if is_exported(settings, source):
+            cls = sparse_class(settings["model_type"])
+            with torch.device("meta"):
+                return cls(cls.config_class.from_dict(settings))
         config = transformers.AutoConfig.from_pretrained(
             source, revision=revision, trust_remote_code=trust_remote_code
         )
@@ -85,24 +100,41 @@ def outline(source: str, revision: str | None = None, trust_remote_code: bool = 
             )
 
 
-def check_weights(source: str, revision: str | None, config: Any) -> str | None:
-    """Refuse weights that are not safetensors. Gives the commit of a model on the hub."""
-    named, is_local = getattr(config, "transformers_weights", None), Path(source).is_dir()
+def _fetch(source: str, name: str, revision: str | None) -> Path:
+    if Path(source).is_dir():
+        return Path(source, name)
+    return Path(hf_hub_download(source, name, revision=revision))
+
+
+def fetch_weights(source: str, revision: str | None, config: Any) -> str | None:
+    """Download weights that are safetensors, and refuse others. Gives a hub model's commit."""
+    named, unreachable = getattr(config, "transformers_weights", None), None
     names = [named] if named else ["model.safetensors", "model.safetensors.index.json"]
-    for name in (name for name in names if name.endswith((".safetensors", ".index.json"))):
-        with explained_failures(source), contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
-            if is_local:
-                file = Path(source, name)
-            elif try_to_load_from_cache(source, name, revision=revision) is _CACHED_NO_EXIST:
+    with explained_failures(source):
+        for name in (name for name in names if name.endswith((".safetensors", ".index.json"))):
+            try:
+                file = _fetch(source, name, revision)
+            except hub_errors.RemoteEntryNotFoundError:
                 continue
-            else:
-                file = Path(hf_hub_download(source, name, revision=revision))
-            shards = (
-                read_json(file)["weight_map"] if file.suffix == ".json" and file.exists() else {}
-            )
-            if file.exists() and all(shard.endswith(".safetensors") for shard in shards.values()):
-                return None if is_local else file.parent.name
+            except hub_errors.LocalEntryNotFoundError as error:  # offline, it may be the next name
+                unreachable = error
+                continue
+            is_index = file.suffix == ".json" and file.exists()
+            shards = set(read_json(file)["weight_map"].values() if is_index else ())
+            if file.exists() and all(shard.endswith(".safetensors") for shard in shards):
+                commit = None if Path(source).is_dir() else file.parent.name
+                for shard in sorted(shards):
+                    _fetch(source, shard, commit)
+                return commit
+        if unreachable:
+            raise unreachable
     raise InputError(
         f"Cannot load {source!r}: it has no safetensors weights, and pickled ones are never read. "
         "Convert them."
     )
+
+
+def located(model: str) -> tuple[str, str | None]:
+    """Where the weights of `model` are, or for an adapter, those of its base."""
+    adapter = adapter_folder(model)
+    return resolve(*base_of(adapter)) if adapter else resolve(model)

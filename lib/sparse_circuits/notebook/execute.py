@@ -21,7 +21,7 @@ from nbconvert import HTMLExporter
 
 from ..errors import InputError, NotebookError
 from ..files import DATA, PENDING, STAGING, read_bytes, read_json, writable_folder
-from ..model.sources import resolve
+from ..model.sources import fetch_weights, located, outline, resolve
 from ..runtime import (
     check_room,
     device_name,
@@ -33,7 +33,7 @@ from ..runtime import (
     say,
 )
 from ..train.loop import Options
-from ..train.memory import Size, training_bytes
+from ..train.memory import Size, training_bytes, without_weights
 from ..train.recipe import make_recipe
 from ..train.sparsify import read_stages, training_flops
 from .plan import notebook_path, read_notebook
@@ -48,7 +48,8 @@ def describe_training(dense: str, record: Mapping[str, Any], device: str, dtype:
     size, chosen, options = Size.of(dense), pick_device(device), Options(**record["options"])
     recipes = [make_recipe(stage) for stage in record["stages"]]
     flops = sum(training_flops(size.blocks, size.unembedding, r, sampled=True) for r in recipes)
-    needed = max(training_bytes(dense, r, options, pick_dtype(dtype)) for r in recipes)
+    config = without_weights(dense).config
+    needed = max(training_bytes(config, r, options, pick_dtype(dtype)) for r in recipes)
     seconds, free = flops / EFFICIENCY / matmul_flops(chosen), free_bytes(chosen)
     said = (
         f"Training takes an estimated {flops:.1e} FLOP, or {duration(seconds)} at the float32 rate "
@@ -119,6 +120,14 @@ def check_feasible(planned: Mapping[str, Mapping[str, Any]]) -> None:
         raise InputError(advice[0])
     for job in table.itertuples():
         check_room(f"{job.figure} on {job.models}", job.bytes, job.device)
+
+
+def download(planned: Mapping[str, Mapping[str, Any]]) -> None:
+    """Fetch the shipped notebooks' weights here, since a kernel's download bars would not show."""
+    shipped = (values for name, values in planned.items() if not name.endswith(".ipynb"))
+    names = {model for values in shipped for held, _ in _held_together(values) for model in held}
+    for where in map(located, sorted(names)):
+        fetch_weights(*where, outline(*where).config)
 
 
 def _kernel_manager(**variables: str) -> type:

@@ -80,7 +80,10 @@ def _finite(value: Any) -> Any:
 
 
 def package_versions() -> dict[str, str]:
-    versions = {package: importlib.metadata.version(package) for package in PACKAGES}
+    versions = {}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
     return {"sparse-circuits": __version__, "python": platform.python_version(), **versions}
 
 

@@ -162,6 +162,7 @@ class Batches:
     def __init__(self, model: Model, recipe: Recipe, text: Any, folder: Path, stage: int) -> None:
         self.model, self.recipe, self.file = model, recipe, folder / POOL
         self.network, self.stage = working_copy(model), stage
+        self.precision = str(self.network.unembedding.dtype).removeprefix("torch.")
         self.seed = (recipe.seed, stage)  # a later stage never repeats an earlier one's samples
         self.skills = {s: read_data(f"rehearsal/{s}.json") for s in recipe.rehearse}
         long = Kind("long_", range(recipe.long_rows), recipe.context)

@@ -4,6 +4,7 @@ One step is run on the meta device, where tensors have shapes but no values, and
 the backward pass is added up. So the estimate follows the model's family and the recipe.
 """
 
+import copy
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -15,11 +16,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..errors import InputError
 from ..model.adapter import Adapter
-from ..model.families import describe
+from ..model.families import FAMILIES
 from ..model.model import linear_flops
 from ..model.network import Network
 from ..model.sites import Tape
-from ..model.sources import KNOWN, adapter_folder, base_of, outline, resolve
+from ..model.sources import KNOWN, located, outline
 from .data import COMMON, TAIL, TOKENS_AT_ONCE
 from .loop import Options
 from .objective import TrainingGates
@@ -28,8 +29,7 @@ from .recipe import Recipe
 
 def without_weights(model: str) -> Any:
     """The transformers model of that name, or of an adapter's base, on the meta device."""
-    adapter = adapter_folder(model)
-    source, revision = resolve(*base_of(adapter)) if adapter else resolve(model)
+    source, revision = located(model)
     if sizes := KNOWN.get(source, {}).get("sizes"):  # the paper preset is costed offline
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes))
@@ -84,12 +84,13 @@ def _gathering(dense: Network, recipe: Recipe) -> int:
     return peak
 
 
-def training_bytes(model: str, recipe: Recipe, options: Options, dtype: torch.dtype) -> int:
+def training_bytes(config: Any, recipe: Recipe, options: Options, dtype: torch.dtype) -> int:
     """The peak on one device that trains alone: in a step, or while text is gathered."""
-    hf = without_weights(model).requires_grad_(False).to(dtype)
-    if (dense := describe(hf)) is None:
-        raise InputError(f"{model} is of no family that can be trained. See docs/api.md.")
+    if config.model_type not in FAMILIES:
+        raise InputError(f"A {config.model_type} model cannot be trained. See docs/api.md.")
     with torch.device("meta"):
+        hf = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        dense = FAMILIES[config.model_type](hf.requires_grad_(False).to(dtype))
         adapter = Adapter(dense, recipe.gate, recipe.gate_bias, recipe.rank)
     weights, trained = list(hf.parameters()), list(adapter.parameters())
     held = sum(p.nbytes for p in weights) + 4 * sum(p.nbytes for p in trained)  # with Adam's state

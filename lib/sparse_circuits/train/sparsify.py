@@ -27,18 +27,29 @@ from ..model.adapter import (
 )
 from ..model.load import check_loaded_as, load_model
 from ..model.model import Model
-from ..runtime import check_room, device_name, duration, matmul_flops, say
+from ..runtime import (
+    check_room,
+    device_name,
+    duration,
+    has_fast_bf16,
+    is_out_of_memory,
+    matmul_flops,
+    own_bars,
+    say,
+)
 from ..tables import read_texts
 from ..tasks.read import load_task
 from .data import POOL, Batches, rehearsal_skills
 from .folder import Origin, claim, find_origin, read_run, resumed_settings
 from .loop import CHECKPOINT, Options, State, earlier_log, make_optimiser, train
+from .memory import training_bytes
 from .objective import Controller
 from .recipe import Recipe, from_version_1, make_recipe, recipe_after
 
 VALIDATION_SEED = 1000
 MOST_MEASURED = 2048  # tokens in a row of a card's table, which the shipped text can always fill
 POOL_BYTES = 6  # for each number of a pool's states: in parts, joined, and as written
+SAVE_MEMORY = "Use --accumulate or --recompute, with which a run also resumes, or lower batch."
 Text = Iterable[str] | PathLike | None
 
 
@@ -91,6 +102,8 @@ def train_stage(
     card = read_card(start) if start else {}
     recipe = recipe_after(card, resumed_settings(run, settings), dense.window)
     check_recipe(dense, recipe)
+    if not (folder / CARD).exists():
+        _check_memory(dense, recipe, options)
     folder, network = writable_folder(folder), dense.network
     texts = None if validation is None else list(read_texts(validation))
 
@@ -121,7 +134,12 @@ def train_stage(
             elif start and ranks.is_first():
                 state.save(folder)  # from here on, the run does not need that adapter
             _announce(dense, batches, len(state.log))
-            train(state, batches, folder, options, validate)
+            try:
+                train(state, batches, folder, options, validate)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise InputError(f"Training ran out of memory. {SAVE_MEMORY}") from error
             if ranks.is_first():
                 _save(dense, state, batches, folder, origin)
             ranks.barrier()
@@ -142,6 +160,15 @@ def check_recipe(dense: Model, recipe: Recipe) -> None:
     check_room("A pool of text", needed, torch.device("cpu"), "Lower pool or batch.")
 
 
+def _check_memory(dense: Model, recipe: Recipe, options: Options) -> None:
+    """A GPU raises an error when it is full, but a CPU's process is killed without a word."""
+    if dense.device.type == "cpu":
+        share = replace(options, accumulate=options.accumulate * ranks.world()[1])
+        peak = training_bytes(dense._hf.config, recipe, share, dense._hf.dtype)
+        held = sum(weights.nbytes for weights in dense._hf.parameters())
+        check_room("Beyond the weights, training", peak - held, dense.device, SAVE_MEMORY)
+
+
 def training_flops(blocks: float, unembedding: float, recipe: Recipe, sampled: bool) -> float:
     """Arithmetic of a whole run, from that of one token in the blocks and in the unembedding."""
     learning = blocks * (3 if recipe.rank is None else 2.2)
@@ -159,6 +186,11 @@ def _announce(dense: Model, batches: Batches, done: int) -> None:
         f"Training {dense.name} with the {recipe.gate} gate towards {aim}: {recipe.steps:,} steps, "
         f"{recipe.tokens:,} tokens in rows of up to {recipe.context}, "
         f"{flops:.1e} FLOP. Estimated time: {duration(seconds)}."
+    )
+    is_denied = batches.precision == "float32" and has_fast_bf16(dense.device)
+    say(
+        f"The frozen weights are multiplied in {batches.precision}"
+        + (", as there is no room for a faster copy in bfloat16." if is_denied else ".")
     )
     if recipe.rehearse:
         say(f"Rehearsing {', '.join(recipe.rehearse)}, which favours those tasks.")
@@ -205,7 +237,7 @@ def _complete_card(dense: Model, folder: Path, texts: list[str] | None) -> None:
 def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Origin) -> None:
     recipe = batches.recipe
     if dense.source is None:  # a model that came from memory has no other home
-        with staged(folder / "base") as scratch:
+        with staged(folder / "base") as scratch, own_bars():
             dense._hf.save_pretrained(scratch)
             dense.tokenizer.save_pretrained(scratch)
     hardware, processes = device_name(dense.device), ranks.world()[1]
@@ -218,6 +250,7 @@ def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Or
         "tokens": recipe.tokens,
         "seconds": round(sum(row["seconds"] for row in state.log)),
         "hardware": f"{hardware}, in each of {processes} processes" if processes > 1 else hardware,
+        "precision": sorted({row["precision"] for row in state.log if "precision" in row}),
         "log_multiplier": state.controller.integral,
         "log_late_weight": state.controller.late_integral,
     }
