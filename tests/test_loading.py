@@ -74,7 +74,7 @@ def test_a_failure_is_refused_in_the_hubs_own_words(monkeypatch):
     def fail(*_, **__):
         raise OSError("You are trying to access a gated repo.")
 
-    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", fail)
+    monkeypatch.setattr(transformers.PreTrainedConfig, "get_config_dict", fail)
     with pytest.raises(sc.InputError, match=r"'someone/something': You are trying to access a"):
         sc.load_model("someone/something")
 
@@ -145,8 +145,10 @@ def test_the_real_cause_is_named_when_weights_do_not_come(monkeypatch, kind, sta
         said = "The hub says no."
         raise kind(said, response=response) if status else kind(said)
 
-    config = tiny.hf_model("gpt2").config
-    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", lambda *_, **__: config)
+    config = tiny.hf_model("gpt2").config.to_dict()
+    monkeypatch.setattr(
+        transformers.PreTrainedConfig, "get_config_dict", lambda *_, **__: (dict(config), {})
+    )
     monkeypatch.setattr(sources, "hf_hub_download", fail)
     with pytest.raises(sc.InputError, match=message):
         sc.load_model("someone/something", revision="step7")

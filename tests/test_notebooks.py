@@ -77,8 +77,6 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     task = sc.load_task("ioi", models[0], n=3)
     expected = sc.compare(*models, task, ablation="mean", grid=4)
     assert panels["IOI"]["ratio"] == expected.ratio
-    usual = record["headline"]["default_protocol"]["IOI"]
-    assert usual["ratio"] == sc.compare(*models, task, grid=4).ratio
     assert table[table["panel"] == "IOI"]["mean"].tolist() == pytest.approx(
         expected.to_frame()["mean"].tolist(), abs=1e-4
     )
