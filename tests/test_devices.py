@@ -253,8 +253,8 @@ def test_the_doctor_passes_on_a_bare_image():
 
 def test_the_doctor_notices_a_wrong_number_and_a_crash(monkeypatch, capsys):
     checks = {
-        "wrong": ("a number", lambda m, t: m._hf.dtype.itemsize**3),
-        "crash": ("another", lambda m, t: 1 / (m._hf.dtype.itemsize - 2)),
+        "wrong": doctor.Check("a number", lambda m, t: m._hf.dtype.itemsize**3),
+        "crash": doctor.Check("another", lambda m, t: 1 / (m._hf.dtype.itemsize - 2)),
     }
     monkeypatch.setattr(doctor, "ON_ANY", {})
     monkeypatch.setattr(doctor, "ON_DENSE", checks)

@@ -146,7 +146,7 @@ def test_a_memory_limit_counts(folders, tmp_path, monkeypatch, listed, files):
 def test_a_second_model_or_a_run_that_cannot_fit_is_refused(folders, tmp_path, monkeypatch):
     dense = sc.load_model(folders[0], device="cpu")
     monkeypatch.setattr(runtime, "free_bytes", lambda device: 2**20)
-    with pytest.raises(sc.InputError, match="training needs.*--accumulate"):
+    with pytest.raises(sc.InputError, match=r"training needs.*--accumulate"):
         sc.sparsify(dense, tmp_path, 0.1, steps=1)
     assert not any(tmp_path.iterdir())
     monkeypatch.setattr(runtime, "free_bytes", lambda device: 100)
@@ -163,7 +163,7 @@ def test_training_that_runs_out_of_memory_says_how_to_resume(folders, tmp_path, 
         return backward(self, batch, multiplier, step, parts, *rest)
 
     monkeypatch.setattr(objective.Objective, "backward", full_unless_in_parts)
-    with pytest.raises(sc.InputError, match="ran out of memory. Use --accumulate"):
+    with pytest.raises(sc.InputError, match=r"ran out of memory\. Use --accumulate"):
         sc.sparsify(folders[0], tmp_path, 0.1, steps=2, batch=2, context=16, checkpoint_every=1)
     assert sc.sparsify(folders[0], tmp_path, accumulate=2).card["tokens_seen"] == 64
 

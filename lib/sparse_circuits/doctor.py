@@ -29,7 +29,7 @@ from .methods.experiment import Experiment
 from .methods.learned import mask_gradient
 from .model.model import Model
 from .model.sources import KNOWN
-from .runtime import pick_device
+from .runtime import has_fast_bf16, pick_device
 from .tasks.task import Task
 
 WORDS = [f"w{number}" for number in range(200)]
@@ -151,6 +151,7 @@ ON_DENSE = {
         "head effects by its hooks", lambda m, t: sc.patch_heads(m, t[:2], plain=True).values
     ),
 }
+MIXED = 0.02  # the error allowed to training, which multiplies in bfloat16 wherever that is faster
 NEEDS = {"to_transformer_lens": "transformer_lens"}
 
 
@@ -189,7 +190,9 @@ def examine(device: str) -> tuple[pd.DataFrame, bool]:
         if faults := [x for x in found[name, dtype] if isinstance(x, Exception)]:
             return f"FAILED: {faults[0]!r:.100}"
         worst = np.max(found[name, dtype])
-        return f"{'ok' if worst <= TOLERANCES[dtype] else 'FAILED'} (error {worst:.0e})"
+        is_mixed = name == "sparsify" and has_fast_bf16(pick_device(device))
+        allowed = max(TOLERANCES[dtype], MIXED * is_mixed)
+        return f"{'ok' if worst <= allowed else 'FAILED'} (error {worst:.0e})"
 
     table = pd.DataFrame({d: {n: verdict(n, d) for n in ON_ANY | ON_DENSE} for d in TOLERANCES})
     has_failed = table.map(lambda cell: cell.startswith("FAILED")).any(axis=None)

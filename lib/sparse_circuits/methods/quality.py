@@ -17,7 +17,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from ..cache import Arrays, as_array, map_items
+from ..cache import Arrays, as_array, map_items, stacked
 from ..checks import Count, Length, PathLike, Whole
 from ..errors import InputError, check_choice
 from ..files import read_data
@@ -122,7 +122,7 @@ def measure(
         method="measure",
         cache=cache,
     )
-    losses, opened = (pd.DataFrame([found[k] for found in results]) for k in ("loss", "opened"))
+    losses, opened = (pd.DataFrame(stacked(results, name)) for name in ("loss", "opened"))
     heads = math.prod(model.shape)
     if not model.is_sparse:
         opened += heads * np.arange(1, longest + 1)

@@ -30,7 +30,7 @@ class Gate(nn.Module):
         self.is_learned = config.sparse["gate"] == "budget"
         self.offset = config.sparse["gate_bias"]
         heads = config.num_attention_heads
-        shapes = dict.fromkeys(["alpha", "b", "c", "gain"], (heads, 1, 1))
+        shapes: dict[str, Any] = dict.fromkeys(["alpha", "b", "c", "gain"], (heads, 1, 1))
         shapes |= dict.fromkeys(["u", "v"], (heads, config.hidden_size))
         for name, shape in shapes.items() if self.is_learned else ():
             self.register_parameter(name, nn.Parameter(torch.zeros(shape)))
@@ -146,7 +146,7 @@ class GatedModel:
     def __init__(self: Any, config: Any) -> None:
         super().__init__(config)  # type: ignore[call-arg]
         for attention in attention_layers(self):
-            attention.__class__ = _subclass(GatedAttention, type(attention))
+            attention.__class__ = _subclass(GatedAttention, attention.__class__)
             attention.edge_gate = Gate(config)
         for linear in self.base_model.modules():  # training gives every map a bias
             if isinstance(linear, nn.Linear) and linear.bias is None:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import pydantic
@@ -34,7 +33,7 @@ class State:
     optimiser: torch.optim.Optimizer
     controller: Controller
     earlier: pd.DataFrame  # the log of the stages before this one
-    log: list[dict[str, Any]] = field(default_factory=list)  # a row for each finished step
+    log: list[dict[str, float]] = field(default_factory=list)  # a row for each finished step
 
     def save(self, folder: Path) -> None:
         tensors = {f"adapter/{name}": value for name, value in self.adapter.state_dict().items()}
@@ -136,7 +135,7 @@ def train(
                 "target": state.controller.target(recipe, step),
                 "multiplier": multiplier,
                 "late_weight": late_weight,
-                "precision": batches.precision,
+                "bits": 8 * batches.network.unembedding.itemsize,
                 "seconds": time.perf_counter() - started,
             }
         )

@@ -49,6 +49,7 @@ from .recipe import Recipe, from_version_1, make_recipe, recipe_after
 VALIDATION_SEED = 1000
 MOST_MEASURED = 2048  # tokens in a row of a card's table, which the shipped text can always fill
 POOL_BYTES = 6  # for each number of a pool's states: in parts, joined, and as written
+PRECISIONS = {16: "bfloat16", 32: "float32", 64: "float64"}  # by the bits that a log records
 SAVE_MEMORY = "Use --accumulate or --recompute, with which a run also resumes, or lower batch."
 Text = Iterable[str] | PathLike | None
 
@@ -250,7 +251,7 @@ def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Or
         "tokens": recipe.tokens,
         "seconds": round(sum(row["seconds"] for row in state.log)),
         "hardware": f"{hardware}, in each of {processes} processes" if processes > 1 else hardware,
-        "precision": sorted({row["precision"] for row in state.log if "precision" in row}),
+        "precision": sorted({PRECISIONS[int(row["bits"])] for row in state.log if "bits" in row}),
         "log_multiplier": state.controller.integral,
         "log_late_weight": state.controller.late_integral,
     }
