@@ -7,7 +7,7 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.curves import FEWEST_PROMPTS, Comparison, Curve, interval_of, weights, widening
+from sparse_circuits.curves import FEWEST_PROMPTS, Comparison, Curve, count, interval_of, weights, widening
 
 
 def curve_of(rows, unit="heads", x=None):
@@ -57,10 +57,12 @@ def test_heads_that_all_prompts_keep_are_in_the_order_of_their_effects():
     assert effects.tolist() == sorted(effects, reverse=True)
 
 
-def test_an_interval_is_paired_and_needs_enough_prompts():
+def test_an_interval_joins_the_ends_of_both_counts_and_needs_enough_prompts():
     steps = [[k >= at for k in range(9)] for at in (2, 4, 6, 8)] * 5
     result = Comparison("t", curve_of(steps), curve_of(steps))
-    assert result.interval == (1, 1)  # only pairing makes it a point
+    ends = [count(result.dense.x, side, 0.9, False) for side in result.dense.band]
+    assert ends[0] > ends[1]
+    assert result.interval == pytest.approx((ends[1] / ends[0], ends[0] / ends[1]), rel=0.1)
     few = curve_of(steps[: FEWEST_PROMPTS - 1])
     assert np.isnan([*Comparison("t", few, few).interval, *few.band.flat]).all()
 

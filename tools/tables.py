@@ -383,6 +383,15 @@ def single_jobs() -> Rows:
     ]
 
 
+def coverage() -> Rows:
+    yield ["interval", "prompts", "mean coverage", "worst panel", "plain bootstrap", "widest"]
+    rows = pd.DataFrame(_benchmark("intervals")["rows"])
+    for (kind, prompts), own in rows.groupby(["kind", "prompts"], sort=False):
+        shares = own["coverage"].mean(), own["coverage"].min(), own["plain_coverage"].mean()
+        widest = (own["log_width"] / own["plain_log_width"]).max()
+        yield [kind, str(prompts), *(f"{share:.1%}" for share in shares), f"{widest:.2f}"]
+
+
 def scaling() -> Rows:
     yield ["job", "size", "seconds", "peak GiB", "of which beyond the loaded model"]
     for job in ("patch_heads", "attribute_edges", "head_statistics"):

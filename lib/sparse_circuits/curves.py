@@ -6,7 +6,9 @@ its own length and no more, and a later dip raises it likewise. Length is measur
 as it is drawn: heads evenly, and edges by log(x + 1).
 
 A 95% interval over prompts is the middle of a bootstrap whose resamples are pushed further from
-the data. A plain one is too narrow: it takes the prompts' spread as known from the sample.
+the data. A plain one is too narrow: it takes the prompts' spread as known from the sample. A
+ratio's interval joins the far ends of its two counts' intervals. The middle of its own resamples
+covers too little, since a few prompts can decide where a flat curve crosses.
 """
 
 import functools
@@ -60,7 +62,7 @@ NORMAL = 1.96  # the 97.5th percentile of the normal distribution
 
 @functools.lru_cache(8)
 def resampling(prompts: int) -> np.ndarray:
-    """How often each prompt is drawn: [resample, prompt]. Seeded, so two curves pair up."""
+    """How often each prompt is drawn: [resample, prompt]. It is seeded."""
     return np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), RESAMPLES)
 
 
@@ -243,10 +245,12 @@ class Comparison(Opaque, Generic[AnyCurve]):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The ratio's 95% interval over prompts, paired between the two curves."""
-        dense, sparse = (c._count(c._resampled, self.threshold, self.lasting) for c in self.curves)
-        low, high = interval_of(dense / sparse)
-        return float(low), float(high)
+        """The ratio's 95% interval over prompts, from the far ends of each count's own."""
+        dense, sparse = (
+            interval_of(curve._count(curve._resampled, self.threshold, self.lasting))
+            for curve in self.curves
+        )
+        return float(dense[0] / sparse[1]), float(dense[1] / sparse[0])
 
     @property
     def verdict(self) -> str:
