@@ -31,7 +31,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     rate = matmul_flops.__wrapped__(device, dtype, seconds=1)
     if not packing_pays(device, dtype):
         return rate
-    linear, x = Packed(torch.nn.Linear(1024, 1024, bias=False)), torch.randn(1024, 1024)
+    linear, x = Packed(torch.randn(1024, 1024), None, packs=True), torch.randn(1024, 1024)
     return max(rate, 2 * 1024**3 / min(timed(lambda: linear(x))[0] for _ in range(80)))
 
 

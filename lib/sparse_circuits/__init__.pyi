@@ -3,6 +3,7 @@ from .methods.attribution import attribute_edges as attribute_edges
 from .methods.circuit import load_circuit as load_circuit
 from .methods.compare import compare as compare
 from .methods.controls import control as control
+from .methods.decoys import decoy as decoy
 from .methods.experiment import score_task as score_task
 from .methods.faithfulness import evaluate_circuit as evaluate_circuit
 from .methods.faithfulness import faithfulness_curve as faithfulness_curve

@@ -40,7 +40,7 @@ AVERAGED_TOKENS = 512  # in one batch; fixed, so that a mean's rounding never de
 
 
 class Experiment:
-    """`plain` takes the plain path. `packs` pays for a faster kernel, which suits long work."""
+    """`plain` takes the plain path. `packs` pays for a faster copy of the weights, which suits long work."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Experiment:
     def engine(self) -> Network | Plain:
         if self.plain:
             return Plain(self.model)
-        return with_packed_weights(self.model.network) if self.packs else self.model.network
+        return with_packed_weights(self.model.network, self.packs)
 
     @functools.cached_property
     def key(self) -> str:

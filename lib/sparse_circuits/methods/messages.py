@@ -3,7 +3,7 @@
 A head's output at a query is a sum of messages, z[q] = sum over k of P[q, k] * V[k], one for each
 attention edge. A live attention edge sends the message that the run itself computes, with its own
 pattern and gate. Every other one sends its message from the corrupt run, or nothing under the
-zero ablation. MLPs are recomputed.
+zero ablation. MLPs are recomputed. In a prompt with no twin, attention edges to BOS are always live.
 
 An attention edge's score is the metric's gradient for a mask on it, averaged over masks between
 all-off and the live set. In that gradient a gate is as soft as in training, so that it also sees
@@ -13,8 +13,8 @@ A position at which no live attention edge ends is the same in every run, so it 
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -49,6 +49,16 @@ def check_size(model: Model, task: Task) -> None:
     check_room("Tracing", BYTES_PER_PAIR * pairs, model.device, "Use a shorter prompt.")
 
 
+class Restoration(NamedTuple):
+    """A seeded draw of the attention edges that are live besides a set, closed ones included."""
+
+    share: float
+    seed: int = 0
+
+
+ALONE = Restoration(0)
+
+
 class AttentionEdges(Parts):
     """One pair's attention edges. A set of them indexes `edges`, those that could matter."""
 
@@ -66,13 +76,15 @@ class AttentionEdges(Parts):
         could_matter = (self.patterns != 0) | (self.other_patterns != 0)
         could_matter |= run.layout.visible & every
         could_matter[-1, :, :-1] = False  # after the last layer, only the last position is read
-        self.edges = could_matter.flatten().nonzero()[:, 0]
+        self.always = (run.layout.keys[0] == 0) & (not pair.has_twin)  # [key]
+        self.off = run.ids.new_zeros(0)  # places that no set and no restoration makes live
+        self.edges = (could_matter & ~self.always).flatten().nonzero()[:, 0]
 
         # Each layer's keys and values where a position is not run. They are the clean run's before
         # the start, and from there on those of the run with nothing live.
         self.frozen = dict(enumerate(inputs.at(slice(1)) for inputs in both))
         rows, frozen = torch.arange(self.patterns.shape[2], device=self.patterns.device), Tape()
-        states = self._states(self._masks([np.arange(0)], rows), rows, {"projections": frozen})
+        states = self.masked(self.masks([np.arange(0)], rows), rows, {"projections": frozen})
         self.frozen = frozen
         self.none, self.all = float(run.metric(states)), float(run.baseline[0, CLEAN])
 
@@ -95,21 +107,30 @@ class AttentionEdges(Parts):
         )
         return np.column_stack([layer, head, self.run.start + row, key])
 
-    def _rows(self, sets: Sets) -> Tensor:
+    def switch_off(self, chosen: np.ndarray) -> None:
+        self.off = self.edges[chosen]
+
+    def rows(self, sets: Sets, others: Sequence[Restoration] = ()) -> Tensor:
         """The positions, counted from the run's start, that `sets` need run."""
         queries, keys = self.patterns.shape[2:]
+        if any(other.share for other in others):
+            return torch.arange(queries, device=self.edges.device)
         live = self.edges[np.unique(np.concatenate(sets))]
         return torch.cat([live // keys % queries, live.new_tensor([queries - 1])]).unique()
 
-    def _masks(self, sets: Sets, rows: Tensor) -> Tensor:
-        """[layer, run, 1, head, row, key]"""
+    def masks(self, sets: Sets, rows: Tensor, others: Sequence[Restoration] = ()) -> Tensor:
+        """[layer, run, 1, head, row, key], with a restoration for each set if there are any."""
         masks = self.patterns.new_zeros(len(sets), self.patterns.numel())
+        for mask, (share, seed) in zip(masks, others, strict=False):
+            if share:
+                rng = torch.Generator().manual_seed(seed)
+                mask.copy_(torch.rand(len(mask), generator=rng) < share)
         for mask, chosen in zip(masks, sets, strict=True):
-            mask[self.edges[chosen]] = 1
+            mask[self.edges[chosen]], mask[self.off] = 1, 0
         return masks.view(len(sets), 1, *self.patterns.shape)[..., rows, :].movedim(2, 0)
 
-    def _states(self, masks: Any, rows: Tensor, *hooks: Hooks) -> Tensor:
-        """[1, run, width], from each layer's mask."""
+    def masked(self, masks: Any, rows: Tensor, *hooks: Hooks) -> Tensor:
+        """The last position's final states [1, run, width], from each layer's mask."""
         run, runs = self.run, len(masks[0])
         queries, keys, visible = run.layout
 
@@ -125,40 +146,56 @@ class AttentionEdges(Parts):
             others = (1 - masks[layer]) * self.other_patterns[layer, :, rows]
             return z + (others.to(z.dtype) @ self.other_values[layer]).transpose(-2, -3)
 
-        masking: Hooks = {
-            "projections": among_frozen,
-            "pattern": lambda layer, pattern: pattern * masks[layer],
-            "z": add_others,
-        }
+        def live_only(layer: int, pattern: Tensor) -> Tensor:
+            return pattern * masks[layer].masked_fill(self.always, 1)
+
+        masking = {"projections": among_frozen, "pattern": live_only, "z": add_others}
+        if run.experiment.ablation == "zero":
+            del masking["z"]
         resid = run.embedded[:1, :, rows].expand(runs, -1, -1, -1)
         layout = Layout(queries[:, rows], keys, visible[:, :, rows])
         return run.network.run(resid, layout, masking, *hooks)[:, :, -1].transpose(0, 1)
 
-    def states(self, sets: Sets) -> Tensor:
-        def work(part: slice) -> Tensor:
-            rows = self._rows(sets[part])
-            return self._states(self._masks(sets[part], rows), rows).clone()
+    @property
+    def runs_at_once(self) -> int:
+        return batch_size(self.patterns.device, 8 * self.patterns.numel() + self._run_bytes)
 
-        size = batch_size(self.patterns.device, 8 * self.patterns.numel() + self._run_bytes)
-        return torch.cat(list(in_batches(work, len(sets), size)), 1)
+    def states(self, sets: Sets, others: Sequence[Restoration] = ()) -> Tensor:
+        def work(part: slice) -> Tensor:
+            rows = self.rows(sets[part], others[part])
+            return self.masked(self.masks(sets[part], rows, others[part]), rows).clone()
+
+        return torch.cat(list(in_batches(work, len(sets), self.runs_at_once)), 1)
+
+    def states_without(self, removed: np.ndarray) -> Tensor:
+        """With every attention edge live but those."""
+        rows = self.rows([removed], [Restoration(1)])
+        return self.masked(1 - self.masks([removed], rows), rows)
+
+    def mask_gradients(
+        self, masks: Tensor, rows: Tensor, objective: Callable[[Tensor, slice], Tensor]
+    ) -> Tensor:
+        """For each of `edges`: the gradient of `objective(states, runs)`, added up over the runs."""
+
+        def work(part: slice) -> Tensor:
+            with torch.enable_grad():
+                leaves = [mask[part].clone().requires_grad_() for mask in masks]
+                states = self.masked(leaves, rows, soft_gradients())
+                grads = gradients(objective(states, part), leaves)
+            return torch.cat([grad.sum(0) for grad in grads])
+
+        total = torch.zeros_like(self.patterns)
+        each = 40 * self.patterns.numel() + len(self.patterns) * self._run_bytes
+        for grads in in_batches(work, masks.shape[1], batch_size(total.device, each)):
+            total[:, :, rows] += grads
+        return total.flatten()[self.edges]
 
     def gradients(self, live: np.ndarray, points: int) -> np.ndarray:
         """Of each of `edges` whose query is run. The live ones' add up to about their gain."""
-        levels, rows = (torch.arange(points) + 0.5) / points, self._rows([live])
-        whole, total = self._masks([live], rows), torch.zeros_like(self.patterns)
-
-        def work(part: slice) -> Tensor:
-            masks = levels[part].to(whole).view(-1, 1, 1, 1, 1) * whole
-            with torch.enable_grad():
-                leaves = [mask.requires_grad_() for mask in masks.unbind()]
-                states = self._states(leaves, rows, soft_gradients())
-                grads = gradients(self.run.metric(states), leaves)
-            return torch.cat([grad.sum(0) for grad in grads])
-
-        each = 40 * self.patterns.numel() + len(self.patterns) * self._run_bytes
-        for grads in in_batches(work, points, batch_size(whole.device, each)):
-            total[:, :, rows] += grads
-        return as_array(total.flatten()[self.edges]) / points
+        levels, rows = (torch.arange(points) + 0.5) / points, self.rows([live])
+        masks = levels.to(self.patterns).view(-1, 1, 1, 1, 1) * self.masks([live], rows)
+        total = self.mask_gradients(masks, rows, lambda states, _: self.run.metric(states))
+        return as_array(total) / points
 
     @property
     def _run_bytes(self) -> int:

@@ -1,316 +1,308 @@
-"""`trace`: which token reads which, for one prompt pair.
+"""`trace`: the few attention edges that explain one prediction, or one pair's difference.
 
-A set of attention edges explains (m - m_0) / (m_all - m_0), where m is the metric with only that
-set live, m_0 with none and m_all with all. A trace is the smallest set found for which that is
-within 1 - threshold of 1. Overshooting does not count. The search has two steps:
+A set explains (m - m_0) / (m_all - m_0), where m is the metric with only that set live, m_0 with
+none and m_all with all. A pair brings its metric. For one prompt, it is minus the KL divergence
+from the whole model's prediction, and the set must keep the top token; or else it is an answer's
+log probability.
 
-1. Score every attention edge, keep a part of them with the largest absolute scores, and repeat
-   until nothing that small fits. Scores depend on what is live, so an attention edge that was
-   dropped is still scored, and can come back.
-2. Take the smallest set that fitted, and leave out its weakest attention edges one at a time, in
-   exact runs. Drop as many of the least missed as can go together, and repeat.
-
-Attention edges that work against the answer are as welcome as any. Without them, a few large ones
-would reach 1 by chance, on their way far past it. Each step stops after a fixed amount of work, so
-the result does not depend on the machine's speed.
+A set holds if it explains within 1 - threshold of 1 alone, and within twice that when a random
+share of the others is restored. A trace is the smallest set found that holds. Its stability is the
+worst 1 - |1 - explained| in eight draws that the search never saw.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from ..cache import Arrays, as_array, stacked
-from ..checks import Count, PathLike, Share, checked
-from ..curves import interval_of, weights
+from ..checks import PathLike, Share, Whole
 from ..errors import InputError, refuse_unless, warn
 from ..model.model import Model
 from ..runtime import analysis
-from ..tasks.read import typed_pair
-from ..tasks.task import Metric, Pair, Task
+from ..tasks.read import lone_prompts, typed_pair
+from ..tasks.task import NO_REFERENCE, Pair, Task
 from .experiment import Experiment, check_able
+from .given import PLACE, carried, chosen
 from .messages import POINTS, AttentionEdges, MessageAblation, check_size
-from .parts import shares
+from .reasons import LEAST_CHANGE, removals, sayings
+from .search import Search, draws
+from .story import Trace, Traces
+
+LEAST_GAIN = 1e-4  # for a pair, in the metric's units, and
+LEAST_SHARE = 0.2  # as a share of the clean metric: less than either is nothing to explain
+LEAST_DIVERGENCE = 0.05  # nats from the whole model with nothing live, or attention is not needed
+LEAST_NATS = 0.1  # that attention adds to a lone prompt's answer, or there is nothing to explain
+SEARCHING, JUDGING = 0, 1  # streams of draws, which never meet
+TOP = 5  # predictions that a trace keeps
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Trace:
-    model: str
-    tokens: list[str]  # of the clean prompt
-    corrupt_tokens: list[str]
-    answer: str  # what the metric compares, in words
-    edges: pd.DataFrame  # layer, head, query, key, query_token, key_token, open, effect
-    explained: float  # measured with only those attention edges live
-    metrics: dict[str, float]  # with `all` attention edges live, with `none`, and with the `trace`
-
-    def __len__(self) -> int:
-        return len(self.edges)
-
-    def __repr__(self) -> str:
-        count = f"{len(self):,} attention edge{'s' * (len(self) != 1)}"
-        return (
-            f"{self.model}: with {count} live, {self.explained:.0%} of {self.answer} is explained."
-        )
-
-    @property
-    def heads(self) -> list[tuple[int, int]]:
-        """Each (layer, head) in the trace, the one with the largest effects first."""
-        sizes = self.edges["effect"].abs().groupby([self.edges["layer"], self.edges["head"]]).sum()
-        return sizes.sort_values(ascending=False, kind="stable").index.tolist()
-
-    def summary(self) -> dict[str, Any]:
-        found = {"edges": len(self), "explained": self.explained, "metrics": self.metrics}
-        places = self.edges[["layer", "head", "query", "key"]].to_numpy().tolist()
-        return {"model": self.model, "answer": self.answer, **found, "places": places}
-
-    def _alone(self) -> "Traces":
-        return Traces(self.model, "one prompt", [(*self.tokens, *self.corrupt_tokens)], [self])
-
-    def paired(self, sparse: "Trace") -> list[list["Trace"]]:
-        """As `Traces.paired`, so that a task of one prompt needs no other code."""
-        return self._alone().paired(sparse._alone())
-
-    def against(self, sparse: "Trace") -> dict[str, Any]:
-        return self._alone().against(sparse._alone())
-
-    @checked
-    def describe(self, count: Count = 3) -> str:
-        """The strongest attention edges, as sentences."""
-        return " ".join(
-            f"At {edge.query_token!r}, head {edge.layer}.{edge.head} "
-            f"{'no longer ' * (not edge.open)}reads {edge.key_token!r} ({edge.effect:+.0%})."
-            for edge in self.edges.head(count).itertuples()
-        )
+def lead_misfit(logits: Tensor, token: int) -> Tensor:
+    """At most 1 where `token` is the top one, and 0 where it leads by a quarter of a logit."""
+    rivals = logits.index_fill(1, logits.new_tensor([token], dtype=torch.long), -torch.inf)
+    behind = rivals.amax(-1) - logits[:, token]
+    return 1 + behind + 3 * behind.clamp(max=0.25)
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Traces:
-    """A trace for each prompt of a task, or None where there was nothing to explain."""
+class Tracer:
+    """One prompt's attention edges, with what is to be explained by them."""
 
-    model: str
-    title: str
-    source: object  # the prompts and metric, which two results must share to be compared
-    each: list[Trace | None]
-
-    def __repr__(self) -> str:
-        found = self.sizes[np.isfinite(self.sizes)]
-        typical = f", with a median of {np.median(found):g} attention edges" if len(found) else ""
-        return f"{self.model} on {self.title}: {len(found)} of {len(self.each)} traced{typical}."
+    def __init__(self, experiment: Experiment, pair: Pair, every: bool = False) -> None:
+        self.edges, self.pair = AttentionEdges(experiment, pair, every), pair
+        self.run, self.metric = self.edges.run, experiment.task.scorer
+        self.gain = self.edges.all - self.edges.none
+        self.logits = self.run.network.unembed(self.run.states[0, 0])
+        self.prediction = pair.answers[0] if len(pair.answers) == 1 else int(self.logits.argmax())
+        self.follows_all = not pair.has_twin and not pair.answers  # the whole distribution
 
     @property
-    def sizes(self) -> np.ndarray:
-        return np.array([np.nan if trace is None else len(trace) for trace in self.each])
+    def has_effect(self) -> bool:
+        if not self.pair.has_twin:
+            return self.gain >= (LEAST_DIVERGENCE if self.follows_all else LEAST_NATS)
+        if not self.metric.is_signed:  # the zero and sign of a user's own may mean nothing
+            return abs(self.gain) >= LEAST_GAIN
+        return self.gain >= max(LEAST_GAIN, LEAST_SHARE * abs(self.edges.all))
 
-    def heads(self) -> pd.DataFrame:
-        """Each head, and the share of the traces that it is in."""
-        traces = [trace for trace in self.each if trace is not None]
-        used = pd.DataFrame([head for t in traces for head in t.heads], columns=["layer", "head"])
-        return (used.value_counts() / len(traces)).rename("share").reset_index()
+    def explained(self, states: Tensor) -> Tensor:
+        return (self.run.metric(states)[0] - self.edges.none) / self.gain
 
-    def paired(self, sparse: "Traces") -> list[list[Trace]]:
-        """This model's trace and that of `sparse`, for each prompt that has both."""
-        if not isinstance(sparse, Traces) or self.source != sparse.source:
-            raise InputError("These traces are of different prompts. Give both models the same.")
-        both = zip(self.each, sparse.each, strict=True)
-        pairs = [[a, b] for a, b in both if a is not None and b is not None]
-        if not pairs:
-            raise InputError(f"No prompt of {self.title} has a trace in both models. Use others.")
-        return pairs
+    def probs(self, states: Tensor) -> Tensor:
+        return self.run.network.unembed(states[0]).softmax(-1)
 
-    def against(self, sparse: "Traces") -> dict[str, Any]:
-        """Geometric mean sizes over those prompts, and their ratio, with 95% intervals."""
-        logs = np.log([[len(a), len(b)] for a, b in self.paired(sparse)])
-        logs = np.column_stack([logs, logs[:, 0] - logs[:, 1]])
-        ends = np.exp(interval_of(weights(len(logs)) @ logs))
-        row: dict[str, Any] = {"task": self.title, "prompts": len(logs)}
-        names = ("dense", "sparse", "ratio")
-        for name, value, low, high in zip(names, np.exp(logs.mean(0)), *ends, strict=True):
-            row |= {name: value, f"{name}_low": low, f"{name}_high": high}
-        return row
+    def outcome(self, states: Tensor) -> np.ndarray:
+        """What `without` reports."""
+        if self.pair.has_twin:
+            return as_array(self.explained(states))
+        return as_array(self.probs(states)[:, self.prediction])
 
-    def to_frame(self) -> pd.DataFrame:
-        explained = [np.nan if trace is None else trace.explained for trace in self.each]
-        columns = {"task": self.title, "model": self.model, "size": self.sizes}
-        return pd.DataFrame(columns | {"explained": explained}).reset_index(names="prompt")
+    def search(self, threshold: float, seed: int) -> np.ndarray:
+        slack = 1 - threshold + 1e-6
 
+        def misfit(states: Tensor, is_alone: Tensor) -> Tensor:
+            allowed = torch.where(is_alone, slack, 2 * slack)
+            if not self.follows_all:
+                return (1 - self.explained(states)).abs() / allowed
+            logits = self.run.network.unembed(states[0])
+            error = -self.metric.score(self.pair, logits, self.logits) / self.gain / allowed
+            # A close race in the whole model can be no clearer in a part of it.
+            lead = lead_misfit(logits, self.prediction)
+            return torch.where(is_alone & (lead > 1), error.maximum(lead), error)
 
-SEARCH_POINTS = 2  # masks over which a gradient is averaged
-MISSES = 3  # rounds in a row without a set that fits, after which the first step ends
-WORK = 20  # of the second step: exact runs times their positions, for each attention edge
+        return Search(self.edges, misfit, np.random.default_rng([seed, SEARCHING])).run()
 
+    def judge(self, live: np.ndarray, whole: Tensor, seed: int) -> Arrays:
+        """The numbers of the set `live`. `whole` are the last states with which it is compared."""
+        edges, others = self.edges, draws(np.random.default_rng([seed, JUDGING]), 2)
+        alone, restored = edges.states([live]), edges.states([live] * len(others), others)
+        probs = self.probs(torch.cat([whole, alone], 1))[:, : self.run.model.vocab]
+        top = probs.topk(min(TOP, probs.shape[1]))
+        return {
+            "metric": as_array(self.run.metric(alone)[0, 0]),
+            "explained": as_array(self.explained(alone)[0]),
+            "stability": as_array(1 - (1 - self.explained(restored)).abs().max()),
+            "probability": as_array(probs[0, self.prediction]),
+            "top_ids": top.indices.cpu().numpy(),
+            "top_probs": as_array(top.values),
+        }
 
-def explained(messages: AttentionEdges, metrics: np.ndarray) -> np.ndarray:
-    """Of each set, from its metric [1, set]."""
-    return shares(metrics, np.array([messages.none]), np.array([messages.all]))[0]
-
-
-class Search:
-    def __init__(self, messages: AttentionEdges, threshold: float) -> None:
-        self.messages, self.slack = messages, 1 - threshold + 1e-6
-        self.best = np.arange(len(messages.edges))
-
-    def explained(self, sets: list[np.ndarray]) -> np.ndarray:
-        """Of each set, by an exact run. The smallest that fits is remembered."""
-        values = explained(self.messages, self.messages.metrics(sets))
-        fitting = [s for s, value in zip(sets, values, strict=True) if abs(value - 1) <= self.slack]
-        self.best = min([self.best, *fitting], key=len)
-        return values
-
-    def run(self) -> np.ndarray:
-        scores = self._shrink()
-        self._trim(scores)
-        return self.best
-
-    def _shrink(self) -> np.ndarray:
-        live, strength, misses = self.best, np.zeros(len(self.best)), 0
-        while misses < MISSES and len(live) > 1:
-            strength = strength / 2 + abs(self.messages.gradients(live, SEARCH_POINTS))
-            order, before = np.argsort(-strength, kind="stable"), len(self.best)
-            cuts = [0.15, 0.4] if len(live) > 1000 else [0.65, 0.75, 0.87]
-            cuts = [0.45, 0.7] if len(live) == len(strength) <= 1000 else cuts  # the first cut
-            sets = [order[: int(cut * len(live))] for cut in cuts]
-            self.explained(sets)
-            live, misses = sets[0], misses + 1 if len(self.best) == before else 0
-        return strength
-
-    def _trim(self, strength: np.ndarray) -> None:
-        trials = max(24, WORK * min(len(self.best), 120) // self.messages.patterns.shape[2])
-        while trials > 0:
-            live = self.best[np.argsort(strength[self.best], kind="stable")]
-            tried = live[: max(8, min(60, trials // 2))]
-            whole, *without = self.explained([live, *(live[live != edge] for edge in tried)])
-            spare = tried[np.argsort(abs(without - whole), kind="stable")]
-            counts = np.unique(np.geomspace(2, max(2, len(spare)), 6).astype(int))
-            self.explained([np.setdiff1d(live, spare[:count]) for count in counts])
-            trials -= len(tried) + len(counts)
-            if len(self.best) == len(live):
-                break
+    def read(self, live: np.ndarray, seed: int) -> Arrays:
+        edges = self.edges
+        effect = edges.gradients(live, POINTS)[live] / self.gain if len(live) else np.zeros(0)
+        order = np.argsort(-abs(effect), kind="stable")
+        live = live[order]
+        states, links = removals(edges, live)
+        each_without = np.full(len(live), np.nan)
+        each_without[: states.shape[1] - 1] = self.outcome(states)[1:]
+        found = {
+            "places": edges.places(live),
+            "effect": effect[order],
+            "weight": as_array(edges.patterns.flatten()[edges.edges[live]]),
+            "each_without": each_without,
+            "without": self.outcome(edges.states_without(live))[0],
+            "prediction": np.array(self.prediction),
+            "candidates": np.array(len(edges)),
+            "has_effect": np.array(self.has_effect),
+        }
+        said = sayings(edges, live, self.pair.answers or (self.prediction,))
+        return found | links | said | self.judge(live, self.run.states[:, :1], seed)
 
 
-PLACE = ["layer", "head", "query", "key"]
-LEAST_GAIN = 1e-4  # in the metric's units, and
-LEAST_SHARE = 0.2  # of the clean metric: less than either is nothing to explain
+def _find(tracer: Tracer, threshold: float, seed: int, places: pd.DataFrame | None) -> Arrays:
+    found = {"baseline": as_array(tracer.run.baseline[0]), "none": np.array(tracer.edges.none)}
+    if not tracer.has_effect:
+        undefined = dict.fromkeys(("explained", "stability"), np.array(np.nan))
+        return found | (tracer.read(np.arange(0), seed) | undefined if tracer.follows_all else {})
+    live = tracer.search(threshold, seed) if places is None else chosen(tracer.edges, places)
+    return found | tracer.read(live, seed)
 
 
-def _check_edges(edges: pd.DataFrame, model: Model, task: Task) -> None:
-    if not set(PLACE) <= set(edges):
-        raise InputError(f"edges must be a table with the columns {', '.join(PLACE)}.")
-    length = min(len(pair.clean) for pair in task.pairs)
-    for column, size in zip(PLACE, (*model.shape, length, length), strict=True):
-        if len(bad := edges[column][~edges[column].isin(range(size))]):
-            raise InputError(
-                f"edges has the {column} {bad.tolist()[0]!r}. For this model and prompt, give "
-                f"whole numbers from 0 to {size - 1}."
-            )
-    pairs = set(zip(edges["query"], edges["key"], strict=True))
-    if any(key > query and (key, query) not in pairs for query, key in pairs):  # a square is fine
-        raise InputError("edges has a key after its query, which no token can read. Swap the two.")
+def _top(model: Model, found: Arrays) -> pd.DataFrame:
+    runs = np.repeat(["whole", "trace"], found["top_ids"].shape[1])
+    tokens, probs = model.pieces(found["top_ids"].ravel().tolist()), found["top_probs"].ravel()
+    return pd.DataFrame({"run": runs, "token": tokens, "probability": probs})
 
 
-def _chosen(messages: AttentionEdges, edges: pd.DataFrame) -> np.ndarray:
-    """Those of `edges` that can matter. The others change nothing, live or not."""
-    every = pd.MultiIndex.from_arrays(messages.places(np.arange(len(messages.edges))).T)
-    return np.flatnonzero(every.isin(pd.MultiIndex.from_frame(edges[PLACE])))
+def _in_words(model: Model, task: Task, prediction: str) -> str:
+    pair = task.pairs[0]
+    if not task.scorer.needs_answers:
+        kind = "answer" if pair.answers else "prediction"
+        return task.scorer.name if pair.has_twin else f"the {kind} {prediction!r}"
+    right, wrong = (
+        f"{words[0]!r}" + f" to {words[-1]!r}" * (len(words) > 1)
+        for words in map(model.pieces, (pair.answers, pair.wrong_answers))
+    )
+    return f"{right} over {wrong}"
 
 
-def _has_effect(metric: Metric, whole: float, gain: float) -> bool:
-    """Whether attention raises the metric. The zero and sign of a user's own may mean nothing."""
-    if not metric.is_signed:
-        return abs(gain) >= LEAST_GAIN
-    return gain >= max(LEAST_GAIN, LEAST_SHARE * abs(whole))
-
-
-def _find(messages: AttentionEdges, threshold: float, edges: pd.DataFrame | None) -> Arrays:
-    baseline, gain = as_array(messages.run.baseline[0]), messages.all - messages.none
-    found = {"baseline": baseline, "none": np.array(messages.none)}
-    if not _has_effect(messages.run.experiment.task.scorer, messages.all, gain):
-        return found
-    live = Search(messages, threshold).run() if edges is None else _chosen(messages, edges)
-    return found | {
-        "metric": (metric := messages.metrics([live]))[0, 0],
-        "explained": explained(messages, metric)[0],
-        "places": messages.places(live),
-        "open": (messages.patterns.flatten()[messages.edges[live]] != 0).cpu().numpy(),
-        "effect": messages.gradients(live, POINTS)[live] / gain,
-    }
-
-
-def _as_trace(model: Model, task: Task, pair: Pair, found: Arrays) -> Trace:
+def _as_trace(experiment: Experiment, pair: Pair, found: Arrays) -> Trace:
+    model, task = experiment.model, replace(experiment.task, pairs=(pair,), reference=NO_REFERENCE)
     tokens, edges = model.labels(pair.clean), pd.DataFrame(found["places"], columns=PLACE)
+    said = (model.pieces(ids[ids >= 0].tolist()) for ids in found["says"])
     edges = edges.assign(
         query_token=[tokens[at] for at in edges["query"]],
         key_token=[tokens[at] for at in edges["key"]],
-        open=found["open"],
+        open=found["weight"] != 0,
         effect=found["effect"],
-    ).sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
-    whole, none, metric = float(found["baseline"][0]), float(found["none"]), float(found["metric"])
-    right, wrong = (
-        f"{words[0]!r}" + f" to {words[-1]!r}" * (len(words) > 1) if words else ""
-        for words in (pair.row["answers"], pair.row["wrong_answers"])
+        weight=found["weight"],
+        says=[", ".join(dict.fromkeys(w.strip() or repr(w) for w in words)) for words in said],
+        direct=found["direct"],
+        without=found["each_without"],
     )
-    answer = f"{right} over {wrong}" if task.scorer.needs_answers else task.scorer.name
-    metrics = {"all": whole, "none": none, "trace": metric}
-    corrupt, share = model.labels(pair.corrupt), float(found["explained"])
-    return Trace(model.name, tokens, corrupt, answer, edges, share, metrics)
+    edges.attrs["tokens"] = tuple(tokens)
+    source, target, kind = found["links"].T
+    links = {"source": source, "target": target, "kind": np.array(list(LEAST_CHANGE))[kind]}
+    (prediction,) = model.pieces([int(found["prediction"])])
+    metrics = {"all": found["baseline"][0], "none": found["none"], "trace": found["metric"]}
+    numbers = ("probability", "explained", "stability", "without", "mlp_share")
+    ablation: Any = experiment.ablation
+    return Trace(
+        model=model.name,
+        task=task,
+        ablation=ablation,
+        tokens=tokens,
+        corrupt_tokens=model.labels(pair.corrupt),
+        answer=_in_words(model, task, prediction),
+        prediction=prediction,
+        edges=edges,
+        links=pd.DataFrame(links | {"change": found["change"]}),
+        metrics={name: float(value) for name, value in metrics.items()},
+        top=_top(model, found),
+        patterns=model.patterns(pair.clean)[0].half().cpu().numpy(),
+        candidates=int(found["candidates"]),
+        needs_attention=bool(found["has_effect"]),
+        **{name: float(found[name]) for name in numbers},
+    )
+
+
+def _nothing_to_explain(model: Model, pair: Pair, found: Arrays) -> InputError:
+    (clean, corrupt, _), none = found["baseline"], found["none"]
+    twin = f" {corrupt:.3f} on the corrupt one," * pair.has_twin
+    advice = "Change an earlier word that the answer depends on."
+    advice = advice if pair.has_twin else "Choose another answer, or give none."
+    return InputError(
+        f"There is nothing to explain in {model.name}: the metric is {clean:.3f} on the clean "
+        f"prompt,{twin} and {none:.3f} with no attention edge live. Attention must raise it. "
+        + advice
+    )
+
+
+def _as_task(model: Model, task: Any, corrupt: Any, answer: Any, wrong_answer: Any) -> Task:
+    if isinstance(task, str):
+        if corrupt is None:
+            return lone_prompts(model, [task], answer, wrong_answer)
+        return typed_pair(model, task, corrupt, answer, wrong_answer)
+    if (corrupt, answer, wrong_answer) != (None, None, None):
+        raise InputError(
+            "A twin and answers go with one typed prompt, and a task brings its own prompts. Give "
+            "any threshold as threshold=."
+        )
+    return task if isinstance(task, Task) else lone_prompts(model, task, None, None)
 
 
 @analysis
 def trace(
     model: Model,
-    task: Task | str,
+    task: Any,
     corrupt: str | None = None,
     answer: str | None = None,
     wrong_answer: str | None = None,
     *,
     threshold: Share = 0.9,
     ablation: MessageAblation = "corrupt",
-    edges: pd.DataFrame | None = None,
+    edges: Trace | pd.DataFrame | None = None,
+    seed: Whole = 0,
     force: bool = False,
     cache: PathLike | None = None,
 ) -> Any:
-    """The `Trace` of one pair, given as a task or as text. A longer task gives `Traces`.
+    """The `Trace` of a prompt, or of a pair. A list of prompts or a longer task gives `Traces`.
 
-    `ablation="zero"` explains the whole computation, and not only the difference between the
-    prompts. With `edges`, a table like a trace's, that set is measured and none is searched for.
-    `force` traces a task that the model cannot do, or a pair whose corrupt twin keeps the answer.
+    For a pair, `ablation="zero"` explains the whole computation, and not only the difference. With
+    `edges`, a trace or a table like its own, that set is measured and none is searched for. `force`
+    traces a task that the model cannot do, or a pair whose corrupt twin keeps the answer.
     """
-    if not isinstance(task, str) and (corrupt, answer, wrong_answer) != (None, None, None):
-        raise InputError("A task brings its own prompts. Give any threshold as threshold=.")
-    task = typed_pair(model, task, corrupt, answer, wrong_answer) if isinstance(task, str) else task
-    cache = cache if edges is None else None
-    experiment = Experiment(model, task, ablation, packs=False, cache=cache)
+    is_one = isinstance(task, str) or (isinstance(task, Task) and len(task) == 1)
+    task = _as_task(model, task, corrupt, answer, wrong_answer)
+    has_twin = all(pair.has_twin for pair in task.pairs)
+    table, cache = edges.edges if isinstance(edges, Trace) else edges, cache if edges is None else None
+    ablation = ablation if has_twin else "zero"
+    experiment = Experiment(model, task, ablation, packs=not model.is_sparse, cache=cache)
     check_size(model, task)
-    if edges is not None:
-        _check_edges(edges, model, task)
-    if len(task) > 1:
+    places = {
+        pair: None if table is None else carried(table, model, model.labels(pair.clean))
+        for pair in task.pairs
+    }
+    if has_twin and not is_one:
         check_able(model, task, force, cache)
 
     def work(pairs: Sequence[Pair]) -> list[Arrays]:
-        each = (AttentionEdges(experiment, pair, every=edges is not None) for pair in pairs)
-        return [_find(messages, threshold, edges) for messages in each]
+        tracers = (Tracer(experiment, pair, every=table is not None) for pair in pairs)
+        return [_find(tracer, threshold, seed, places[tracer.pair]) for tracer in tracers]
 
-    results = experiment.map("Tracing", work, task.pairs, chunk=1, options=threshold)
+    results = experiment.map("Tracing", work, task.pairs, chunk=1, options=(threshold, seed))
     traces = [
-        _as_trace(model, task, pair, found) if "places" in found else None
+        _as_trace(experiment, pair, found) if "places" in found else None
         for pair, found in zip(task.pairs, results, strict=True)
     ]
-    if len(task) == 1 and traces[0] is None:
-        (clean, other, _), none = results[0]["baseline"], results[0]["none"]
-        raise InputError(
-            f"There is nothing to explain in {model.name}: the metric is {clean:.3f} on the clean "
-            f"prompt, {other:.3f} on the corrupt one, and {none:.3f} with no attention edge live. "
-            "Attention must raise it. Change an earlier word that the answer depends on."
-        )
-    scores = experiment.scores(stacked(results, "baseline"))
-    refuse_unless(force, [*filter(None, [scores.nothing_to_explain(ablation)])])
-    if len(task) == 1:  # its effect is exact, whichever answer the model prefers
-        warn(*scores.warnings)
-    if None in traces:
-        warn(
-            f"{traces.count(None)} prompts of {task.name} have nothing to explain in {model.name}."
-        )
-    if len(task) == 1:
-        return traces[0]
-    return Traces(model.name, task.title, task.identity, traces)
+    if is_one and traces[0] is None:
+        raise _nothing_to_explain(model, task.pairs[0], results[0])
+    if has_twin:
+        scores = experiment.scores(stacked(results, "baseline"))
+        refuse_unless(force, [*filter(None, [scores.nothing_to_explain(ablation)])])
+        if is_one:  # its effect is exact, whichever answer the model prefers
+            warn(*scores.warnings)
+    if missing := traces.count(None):
+        warn(f"{missing} prompts of {task.name} have nothing to explain in {model.name}.")
+    return traces[0] if is_one else Traces(model.name, task.title, task.identity, traces)
+
+
+def tracer_of(model: Model, found: Trace, every: bool = False) -> Tracer:
+    if model.name != found.model:
+        raise InputError(f"This is a trace of {found.model}. Give that model with it.")
+    experiment = Experiment(model, found.task, found.ablation, packs=False)
+    return Tracer(experiment, found.task.pairs[0], every)
+
+
+@analysis
+def switched(model: Model, found: Trace, rows: Sequence[int], seed: Whole = 0) -> Trace:
+    """`found`, run again with the attention edges of `rows` off in the trace and the whole model.
+
+    They stay in its table, marked in the column `off`. The other columns are as they were found.
+    """
+    tracer, is_off = tracer_of(model, found, every=True), found.edges.index.isin(rows)
+    off, live = (chosen(tracer.edges, found.edges[which]) for which in (is_off, ~is_off))
+    whole = tracer.edges.states_without(off)
+    tracer.edges.switch_off(off)
+    now = tracer.judge(live, whole, seed)
+    return replace(
+        found,
+        edges=found.edges.assign(off=is_off),
+        metrics=found.metrics | {"trace": float(now["metric"])},
+        top=_top(model, now),
+        explained=float(now["explained"]),
+        stability=float(now["stability"]),
+        probability=float(now["probability"]),
+    )

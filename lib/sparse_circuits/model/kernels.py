@@ -1,11 +1,12 @@
-"""Faster float32 linear maps for long runs on frozen weights, where the CPU gains from them.
+"""Faster float32 linear maps on frozen weights, where the CPU gains from them.
 
 Torch's default matrix product lays the weights out anew in every call, which is slow for few rows,
 and on AMD's cores it is well below the hardware's rate for any number. Its oneDNN operator, which
-torch.compile uses, does better once the weights are packed in its layout.
+torch.compile uses, does better. It gains a little more from a copy that is packed in its layout.
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -38,20 +39,20 @@ class _Product(torch.autograd.Function):
 
 
 class Packed(nn.Module):
-    """A frozen linear map. It packs a copy of its weights for each direction, on first use."""
+    """A frozen linear map [out, in]. If it `packs`, it does so for each direction on first use."""
 
-    def __init__(self, linear: Any) -> None:
+    def __init__(self, matrix: Tensor, bias: Any, packs: bool) -> None:
         super().__init__()
-        self.weight = nn.Parameter(weight(linear).T, requires_grad=False)  # a view
-        self.bias = linear.bias
+        self.weight = nn.Parameter(matrix, requires_grad=False)  # a view
+        self.bias, self.packs = bias, packs
 
     @functools.cached_property
     def matrix(self) -> Tensor:
-        return _pack(self.weight)
+        return _pack(self.weight) if self.packs else self.weight.data
 
     @functools.cached_property
     def transposed(self) -> Tensor:
-        return _pack(self.weight.T)
+        return _pack(self.weight.T) if self.packs else self.weight.data.T
 
     def forward(self, x: Tensor) -> Tensor:
         return _Product.apply(x, self)
@@ -65,10 +66,11 @@ def packing_pays(device: torch.device, dtype: torch.dtype) -> bool:
     )
 
 
-def with_packed_weights(network: Network) -> Network:
-    """`network` with packed linear maps, if that pays and memory is to spare."""
-    size = sum(weight(linear).nbytes for block in network.blocks for linear in block.maps.values())
-    device, dtype = network.device, network.unembedding.dtype
-    if not packing_pays(device, dtype) or 4 * size > free_bytes(device):
+def with_packed_weights(network: Network, packs: bool = True) -> Network:
+    """`network` on the faster kernel, if that pays. Weights are packed only with memory to spare."""
+    if not packing_pays(network.device, network.unembedding.dtype):
         return network
-    return network.with_maps(lambda layer, name, linear: Packed(linear))
+    size = sum(weight(linear).nbytes for block in network.blocks for linear in block.maps.values())
+    packs = packs and 4 * size <= free_bytes(network.device)
+    network = network.with_maps(lambda _, __, linear: Packed(weight(linear).T, linear.bias, packs))
+    return replace(network, to_logits=Packed(network.unembedding, None, packs=False))

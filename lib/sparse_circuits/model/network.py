@@ -29,6 +29,7 @@ class Network:
     unembedding: Tensor  # [vocab, width]
     cap: float | None = None  # a soft bound on the logits
     recompute: bool = False  # keep only each layer's input for the backward pass
+    to_logits: nn.Module | None = None  # a faster product with the whole unembedding
 
     def run(self, resid: Tensor, layout: Layout, *hooks: Hooks, layers: slice = EVERY) -> Tensor:
         """The normalised final states, from the residual stream [..., pos, width]."""
@@ -63,7 +64,9 @@ class Network:
         exact = torch.promote_types(hidden.dtype, torch.float32)
         rows = self.unembedding if columns is None else self.unembedding[columns]
         hidden = hidden.to(exact).contiguous()  # or torch reads the whole matrix for each prompt
-        if rows.dtype == exact:
+        if self.to_logits and columns is None:
+            logits = self.to_logits(hidden)
+        elif rows.dtype == exact:
             logits = F.linear(hidden, rows)
         else:  # a part at a time, so that no exact copy of the whole matrix is held
             logits = torch.cat([F.linear(hidden, part.to(exact)) for part in rows.split(8192)], -1)

@@ -29,7 +29,7 @@ from ..files import (
     writable_folder,
     write_json,
 )
-from ..methods.traces import Trace
+from ..methods.story import Trace
 from ..model.model import Model
 from ..plots import plot
 from ..runtime import device_name, say

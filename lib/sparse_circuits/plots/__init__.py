@@ -16,7 +16,7 @@ from ..methods.links import Link, Mass
 from ..methods.nodes import Effects
 from ..methods.patterns import Patterns
 from ..methods.quality import Quality
-from ..methods.traces import Trace, Traces
+from ..methods.story import Trace, Traces
 from ..tasks.scores import Scores
 from .curves import draw_comparison, draw_curve, draw_mass, explained_effect_figure, masses_figure
 from .graphs import draw_circuit, draw_graph, draw_link, draw_trace, sizes_figure, trace_figure

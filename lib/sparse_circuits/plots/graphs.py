@@ -15,7 +15,7 @@ from matplotlib.patches import FancyArrowPatch
 
 from ..methods.circuit import Circuit, Graph
 from ..methods.links import Link
-from ..methods.traces import Trace, Traces
+from ..methods.story import Trace, Traces
 from .style import BLUE, GREEN, GREY, HALO, ORANGE, TAN, as_label, figure_of, panels
 
 LABELLED = 24  # attention edges; weaker ones are drawn thin and without their head's name

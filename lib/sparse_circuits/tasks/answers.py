@@ -161,6 +161,7 @@ class RowReader:
     _: KW_ONLY
     bos: bool = True
     needs_answers: bool = True
+    needs_twin: bool = True
     whole_answers: bool = True  # or their first tokens that differ
     way_out: str = 'give answer_tokens="first" (--answer-tokens first)'  # of a longer answer
 
@@ -214,7 +215,7 @@ class RowReader:
         if bare != texts and self._drops_trailing_space(texts[0], row):
             texts = bare
         clean, corrupt = (model.encode(text, self.bos) for text in texts)
-        if len(clean) != len(corrupt) or clean == corrupt:
+        if len(clean) != len(corrupt) or (self.needs_twin and clean == corrupt):
             problem = f"the prompts have unequal lengths, {len(clean)} and {len(corrupt)} tokens"
             raise BadRow(
                 ("the clean and corrupt prompts are identical" if clean == corrupt else problem)

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+import pandas as pd
+
 from ..checks import Count, Whole, checked
 from ..errors import InputError, check_choice, refuse_unless, warn
 from ..files import DATA, read_data
@@ -17,7 +20,7 @@ from ..runtime import say
 from ..tables import MAX_ROWS, Row
 from .answers import BadRow, RowReader, has_stray_space
 from .columns import WANTED, check_ids, column_hint, read_rows, unlikely_ids
-from .task import METRICS, MetricFunction, Pair, Reference, Task, metric_of
+from .task import METRICS, NO_REFERENCE, Likelihood, MetricFunction, Pair, Reference, Task, metric_of
 from .templates import corruptions, draw_rows
 
 Item = TypeVar("Item")
@@ -169,6 +172,35 @@ def typed_pair(
         raise InputError(f"This prompt pair cannot be used: {problem}") from None
     digest, reference = model.vocabulary_digest, Reference(lambda _: iter([pair]))
     return Task("typed pair", "Typed Pair", (pair,), "logit-diff", True, digest, reference)
+
+
+def _lone_prompt(model: Model, text: str, answer: str | None, wrong_answer: str | None) -> Pair:
+    """With no answer to show what is meant, the text is taken exactly as `run` takes it."""
+    if len(ids := tuple(model.prompt_ids(text))) < 2:
+        raise InputError("The prompt is empty. Type some text.")
+    if not answer:
+        return Pair(ids, ids, (), (), {"clean": text})
+    row = {"clean": text, "corrupt": text, "answers": answer}
+    reader = RowReader(model, needs_answers=False, needs_twin=False, way_out="give the first one")
+    try:
+        return reader(row | ({"wrong_answers": wrong_answer} if wrong_answer else {}))
+    except BadRow as problem:
+        raise InputError(f"This prompt cannot be used: {problem}") from None
+
+
+def lone_prompts(model: Model, texts: Any, answer: str | None, wrong_answer: str | None) -> Task:
+    """Prompts with no twin, which only a trace can use."""
+    if wrong_answer and not answer:
+        raise InputError("A wrong answer needs an answer beside it. Give both, or neither.")
+    texts = list(texts) if isinstance(texts, list | tuple | pd.Series | np.ndarray) else [texts]
+    if wrong := [text for text in texts if not isinstance(text, str)]:
+        raise InputError(
+            f"trace cannot take {wrong[0]!r:.60}. Give a prompt, a list of prompts, or a task from "
+            "load_task."
+        )
+    pairs = tuple(_lone_prompt(model, text, answer, wrong_answer) for text in texts)
+    metric = "logit-diff" if wrong_answer else Likelihood() if answer else "kl"
+    return Task("prompts", "Prompts", pairs, metric, True, model.vocabulary_digest, NO_REFERENCE)
 
 
 def _tokenise(rows: list[Row], where: str, reader: RowReader, skip_invalid: bool) -> list[Pair]:

@@ -36,6 +36,11 @@ class Pair:
         return hashlib.sha256(repr((self.clean, self.corrupt)).encode()).hexdigest()[:12]
 
     @property
+    def has_twin(self) -> bool:
+        """A prompt that is traced by itself stands on both sides."""
+        return self.clean != self.corrupt
+
+    @property
     def first_difference(self) -> int:
         return [a == b for a, b in zip(self.clean, self.corrupt, strict=True)].index(False)
 
@@ -113,6 +118,16 @@ class Divergence(Metric):
         return (logits.argmax(-1) == clean.argmax(-1)).to(logits.dtype)
 
 
+@dataclass(frozen=True)
+class Likelihood(Metric):
+    """The log probability of the answers, which a trace explains if it has no twin."""
+
+    name = "log-prob"
+
+    def score(self, pair: Pair, logits: Tensor, clean: Tensor) -> Tensor:
+        return logits.log_softmax(-1)[:, list(pair.answers)].logsumexp(-1)
+
+
 class UserMetric(Metric):
     can_be_cached = False  # no key can tell what a function does
     is_signed = False
@@ -139,7 +154,9 @@ METRICS: dict[str, Metric] = {
 }
 
 
-def metric_of(metric: str | MetricFunction) -> Metric:
+def metric_of(metric: str | MetricFunction | Metric) -> Metric:
+    if isinstance(metric, Metric):
+        return metric
     return METRICS[metric] if isinstance(metric, str) else UserMetric(metric)
 
 
@@ -161,6 +178,13 @@ class Reference:
         return self._pairs
 
 
+def _no_pairs(_: Model) -> Iterator[Pair]:
+    return iter(())
+
+
+NO_REFERENCE = Reference(_no_pairs)  # of a task that is only traced
+
+
 @dataclass(frozen=True, repr=False)
 class Task(Opaque):
     wanted = "a task from load_task"
@@ -168,7 +192,7 @@ class Task(Opaque):
     name: str
     title: str
     pairs: tuple[Pair, ...]
-    metric: str | MetricFunction
+    metric: str | MetricFunction | Metric
     bos: bool
     vocabulary_digest: str
     reference: Reference = field(compare=False)
