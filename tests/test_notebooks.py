@@ -23,8 +23,8 @@ LONG = (
     "robustness",
     "sparsify",
 )  # papermill runs each too
-MECHANISM = tiny.swapped(tiny.RECORDS[2]) | {"n_prompts": 3, "force": True}
-MECHANISM["letters"] = ["apple", "tiger", "cloud", "paper", "engine"]
+MECHANISM = tiny.swapped(tiny.RECORDS[2]) | {"n_prompts": 1, "n_texts": 1, "force": True}
+MECHANISM |= {"prompt": " Mary went to the store", "second_prompt": " John gave a drink to"}
 
 MASK = {"fit_prompts": 4, "updates": 2}
 TOY = {"layers": 2, "heads": 2, "dense_steps": 150, "n_seeds": 1, "n_prompts": 12}
@@ -95,14 +95,13 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
         ("rankings", {"n_prompts": 2, "force": True, "tasks": "ioi", "grid": 4}),
         ("sparsify", {"steps": 2, "n_prompts": 2, "length": 100}),
         ("interventions", {"n_prompts": 2}),
-        ("mechanism", MECHANISM | {"letters": ",".join(MECHANISM["letters"])}),
+        ("mechanism", MECHANISM),
     ],
 )
 def test_the_other_notebooks_run(folders, tmp_path, name, values):
     assert figures([name], tmp_path, dense=folders[0], sparse=folders[1], **values) == 0
     assert written(tmp_path, name) >= {".csv", ".ipynb", ".html"}
-    if name != "mechanism":
-        assert_the_hand_agrees(tmp_path / f"{name}.ipynb")
+    assert_the_hand_agrees(tmp_path / f"{name}.ipynb")
     if name not in ("sparsify", "interventions"):
         assert list(verify.failures(tmp_path, seed=0)) == []
 

@@ -209,4 +209,4 @@ def test_packed_weights_give_the_same_effects(monkeypatch, family, gate):
         effects.append(sc.patch_heads(model, tiny.task(model)).values)
     np.testing.assert_allclose(*effects, atol=1e-4)
     monkeypatch.setattr(kernels, "free_bytes", lambda device: 0)
-    assert kernels.with_packed_weights(model.network) is model.network
+    assert not kernels.with_packed_weights(model.network).blocks[0].maps["out"].packs

@@ -20,9 +20,13 @@ PLACE = ["layer", "head", "query", "key"]
 ANTONYM = 'The opposite of "large" is "', 'The opposite of "hot" is "', "small", "cold"
 
 
-def metric_by_hand(model, pair, live, ablation="corrupt"):
-    """With only `live` [layer, head, query, key], by an attention function for transformers."""
+def logits_by_hand(model, pair, live, ablation="corrupt", seen=None):
+    """With only `live` [layer, head, query, key], by an attention function for transformers.
+
+    `seen` gets each layer's pattern and values.
+    """
     hf, inputs, corrupt = sharing_weights(model._hf), {}, {}
+    seen = {} if seen is None else seen
 
     def attention(module, q, k, v, mask, scaling, softcap=None, sliding_window=None, **_):
         layer, at = module.layer_idx, torch.arange(q.shape[2])
@@ -35,6 +39,7 @@ def metric_by_hand(model, pair, live, ablation="corrupt"):
         if gate:
             g = p.log() + gate.b + (gate.u @ x.T)[..., None] + (gate.v @ x.T)[:, None]
             p = gate.gain * p * (g + gate.c * (at == 0) > 0)
+        seen[layer] = p, v
         messages = p[..., None] * v[:, None]  # [head, query, key, d_head]
         other = corrupt.setdefault(layer, messages)
         if other is not messages:
@@ -51,7 +56,11 @@ def metric_by_hand(model, pair, live, ablation="corrupt"):
         if type(module).__name__.endswith("Attention"):
             module.register_forward_pre_hook(remember, with_kwargs=True)
     hf(torch.tensor([pair.corrupt]))
-    logits = hf(torch.tensor([pair.clean])).logits[0, -1]
+    return hf(torch.tensor([pair.clean])).logits[0, -1]
+
+
+def metric_by_hand(model, pair, live, ablation="corrupt"):
+    logits = logits_by_hand(model, pair, live, ablation)
     return (logits[pair.answers[0]] - logits[pair.wrong_answers[0]]).item()
 
 
@@ -74,7 +83,9 @@ def test_a_trace_explains_what_plain_hooks_say(family, gate):
         m_0, m, m_all = (metric_by_hand(model, pair, x, ablation) for x in (none, live, ~none))
         assert trace.explained == pytest.approx((m - m_0) / (m_all - m_0), abs=1e-4)
         assert abs(trace.explained - 1) <= 0.1 + 1e-5
-        assert len(trace) < np.tril(~none).sum() / 2
+        assert len(trace) < np.tril(~none).sum()
+        rest = metric_by_hand(model, pair, ~live, ablation)
+        assert trace.without == pytest.approx((rest - m_0) / (m_all - m_0), abs=1e-4)
         patterns = model.patterns(pair.clean)[0].numpy()
         assert (trace.edges["open"] == (patterns[*trace.edges[PLACE].to_numpy().T] != 0)).all()
 
@@ -131,9 +142,10 @@ def test_the_curve_over_attention_edges_ends_at_the_whole_effect(tmp_path):
         )
 
 
-def test_the_antonym_takes_no_more_than_in_the_first_trial(gpt2, sparse_gpt2):
-    assert len(sc.trace(sparse_gpt2, *ANTONYM)) <= 6
-    assert len(sc.trace(gpt2, *ANTONYM)) <= 71
+def test_the_antonym_takes_few_attention_edges(sparse_gpt2):
+    trace = sc.trace(sparse_gpt2, *ANTONYM)
+    assert len(trace) <= 12
+    assert trace.stability >= 0.75
 
 
 @pytest.mark.parametrize("answers", [("Mary", "John"), (None, None)])

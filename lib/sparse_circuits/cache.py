@@ -24,7 +24,16 @@ from .tasks.task import Task
 Item = TypeVar("Item")
 Arrays = dict[str, np.ndarray]
 
-NOT_COMPUTING = ("plots", "notebook", "cli.py", "doctor.py", "errors.py", "files.py", "tables.py")
+NOT_COMPUTING = (
+    "plots",
+    "viewer",
+    "notebook",
+    "cli.py",
+    "doctor.py",
+    "errors.py",
+    "files.py",
+    "tables.py",
+)
 PROSE = re.compile("[a-z] [a-z]", re.IGNORECASE)  # two words in a row, which no name or format has
 
 

@@ -159,18 +159,25 @@ def _trace(args: argparse.Namespace) -> None:
     from .model.load import load_model
     from .notebook.publish import provenance, publish_traces
 
+    if args.clean is not None and args.corrupt is None:
+        raise InputError("--clean goes with --corrupt. For a prompt with no twin, use --prompt.")
     _prepare_output(args, "trace")
-    pair = args.clean, args.corrupt, args.answer, args.wrong_answer
-    options = {name: getattr(args, name) for name in ("threshold", "ablation", "force")}
+    pair = (
+        args.prompt if args.clean is None else args.clean,
+        args.corrupt,
+        args.answer,
+        args.wrong_answer,
+    )
+    options = {name: getattr(args, name) for name in ("threshold", "ablation", "seed", "force")}
     traces, sources = [], []
     for name in args.models:
         model = load_model(name, **_loading(args))
         traces.append(trace(model, *pair, **options))
         sources.append(provenance(model))
-        print(traces[-1], traces[-1].edges.head(12).round(3).to_string(index=False), sep="\n")
+        print(traces[-1].describe(), end="\n\n", flush=True)
     out, parameters = _output(args, "trace")
     publish_traces("trace", out, traces, parameters, sources)
-    print(f"Wrote {out / 'trace'}.*")
+    print(f"Wrote {out / 'trace'}.*. Open {out / 'trace.html'} in a browser to click through it.")
 
 
 def _doctor(args: argparse.Namespace) -> None:
@@ -279,14 +286,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--grid", type=int, help="evaluate about this many k, then refine the crossing")
     add("--no-loss", action="store_true", help="skip measuring the models' density and loss")
 
-    add = command(_trace, "draw the attention edges that explain one prompt pair", using)
+    add = command(_trace, "draw the attention edges that explain one prediction", using)
     add("models", nargs="+", metavar="MODEL")
-    add("--clean", metavar="TEXT", required=True, help="the prompt")
-    add("--corrupt", metavar="TEXT", required=True, help="as many tokens, with another answer")
-    add("--answer", help="default: the clean prompt's top token")
-    add("--wrong-answer", help="default: the corrupt prompt's top token")
+    prompts = commands.choices["trace"].add_mutually_exclusive_group(required=True).add_argument
+    prompts("--prompt", metavar="TEXT", help="the text whose next token is explained")
+    prompts("--clean", metavar="TEXT", help="the same, for a prompt that has a twin")
+    add("--corrupt", metavar="TEXT", help="a twin: as many tokens, with another answer")
+    add("--answer", help="default: the whole prediction, or with a twin the top token")
+    add("--wrong-answer", help="default: none, or with a twin its top token")
+    add("--seed", type=int, default=0, help="of the search's draws")
     add("--threshold", type=float, default=0.9)
-    add("--ablation", default="corrupt", help="corrupt, or zero for the whole computation")
+    add("--ablation", default="corrupt", help="with a twin: corrupt, or zero for all it computes")
     add("--out", metavar="DIR", help="default: a new folder, runs/trace-N")
     add("--force", action="store_true", help="go on even if the corrupt prompt keeps the answer")
 

@@ -40,7 +40,7 @@ AVERAGED_TOKENS = 512  # in one batch; fixed, so that a mean's rounding never de
 
 
 class Experiment:
-    """`plain` takes the plain path. `packs` pays for a faster copy of the weights, which suits long work."""
+    """`plain` takes the plain path. `packs` copies the weights, for speed in long work."""
 
     def __init__(
         self,

@@ -3,13 +3,13 @@
 A head's output at a query is a sum of messages, z[q] = sum over k of P[q, k] * V[k], one for each
 attention edge. A live attention edge sends the message that the run itself computes, with its own
 pattern and gate. Every other one sends its message from the corrupt run, or nothing under the
-zero ablation. MLPs are recomputed. In a prompt with no twin, attention edges to BOS are always live.
+zero ablation. MLPs are recomputed. With no twin, attention edges to BOS are always live.
 
 An attention edge's score is the metric's gradient for a mask on it, averaged over masks between
 all-off and the live set. In that gradient a gate is as soft as in training, so that it also sees
 effects that work by opening one.
 
-A position at which no live attention edge ends is the same in every run, so it is run only once.
+A position that no live attention edge can change is the same in every run, so it is run only once.
 """
 
 import math
@@ -116,7 +116,10 @@ class AttentionEdges(Parts):
         if any(other.share for other in others):
             return torch.arange(queries, device=self.edges.device)
         live = self.edges[np.unique(np.concatenate(sets))]
-        return torch.cat([live // keys % queries, live.new_tensor([queries - 1])]).unique()
+        rows = torch.cat([live // keys % queries, live.new_tensor([queries - 1])]).unique()
+        if self.always.any():  # a later position's weight on BOS depends on all earlier keys
+            return torch.arange(int(rows[0]), queries, device=rows.device)
+        return rows
 
     def masks(self, sets: Sets, rows: Tensor, others: Sequence[Restoration] = ()) -> Tensor:
         """[layer, run, 1, head, row, key], with a restoration for each set if there are any."""
@@ -175,7 +178,7 @@ class AttentionEdges(Parts):
     def mask_gradients(
         self, masks: Tensor, rows: Tensor, objective: Callable[[Tensor, slice], Tensor]
     ) -> Tensor:
-        """For each of `edges`: the gradient of `objective(states, runs)`, added up over the runs."""
+        """For each of `edges`: the gradient of `objective(states, runs)`, summed over runs."""
 
         def work(part: slice) -> Tensor:
             with torch.enable_grad():

@@ -7,6 +7,7 @@ Why is read with only the trace live, by removing each attention edge in turn. A
 one's attention weight is a why link, and a change in its value vector is a what link.
 """
 
+import copy
 import math
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor
 from ..cache import Arrays, as_array
 from ..model.attention import Projections, ungrouped
 from ..model.block import centre, gain
+from ..model.sites import Hooks, Tape
 from ..runs import Run
 from ..runtime import batch_size, in_batches
 from ..tasks.task import CLEAN, CORRUPT
@@ -24,28 +26,34 @@ from .parts import Sets
 
 LEAST_CHANGE = {"why": 0.3, "what": 0.4}  # that makes a link
 MOST_READ = 200  # of a trace's strongest attention edges are removed in turn, and given words
+RUNS_AT_ONCE = 16  # so few that their queries lie close together
 WORDS = 3  # that an attention edge says at most
 NEAR = 0.75  # of the top word's lift, which the others need
 
 
-def _observe(edges: AttentionEdges, live: np.ndarray, sets: Sets) -> tuple[Tensor, Tensor, Tensor]:
-    """Each set's last states, and in its run the weight and the value vector of each of `live`."""
-    network, rows = edges.run.network, edges.rows([live])
+def _observe(
+    edges: AttentionEdges, live: np.ndarray, sets: Sets, rows: Tensor, *hooks: Hooks
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each set's last states, and in its run the weight and the value vector of each of `live`.
+
+    The weight is NaN where the query is not among `rows`.
+    """
+    network = edges.run.network
     layer, head, query, key = torch.unravel_index(edges.edges[live], edges.patterns.shape)
-    row = torch.searchsorted(rows, query.contiguous())
-    weights = edges.patterns.new_zeros(len(sets), len(live))
+    row, is_run = torch.searchsorted(rows, query.contiguous()), torch.isin(query, rows)
+    weights = edges.patterns.new_full((len(sets), len(live)), torch.nan)
     values = weights.new_zeros(*weights.shape, network.blocks[0].d_head)
 
     def keep_weights(at: int, pattern: Tensor) -> None:
-        own = layer == at
+        own = (layer == at) & is_run
         weights[:, own] = pattern[:, 0, head[own], row[own], key[own]]
 
     def keep_values(at: int, inputs: Projections) -> None:
         own = layer == at
         values[:, own] = ungrouped(inputs.v, network.shape[1])[:, 0, key[own], head[own]].to(values)
 
-    hooks = {"pattern": keep_weights, "projections": keep_values}
-    return edges.masked(edges.masks(sets, rows), rows, hooks).clone(), weights, values
+    keeping = {"pattern": keep_weights, "projections": keep_values}
+    return edges.masked(edges.masks(sets, rows), rows, keeping, *hooks).clone(), weights, values
 
 
 def _relative(difference: Tensor, before: Tensor) -> Tensor:
@@ -55,23 +63,28 @@ def _relative(difference: Tensor, before: Tensor) -> Tensor:
 
 def removals(edges: AttentionEdges, live: np.ndarray) -> tuple[Tensor, Arrays]:
     """The last states [1, run, width] of the trace and of each removal, and the links."""
-    whole, weight, value = _observe(edges, live, [live])
-    layer = torch.as_tensor(edges.places(live)[:, 0], device=weight.device)
-    sources = np.arange(len(live))[:MOST_READ]
+    rows, around = edges.rows([live]), copy.copy(edges)
+    around.frozen = Tape()  # a removal changes nothing before its query, so that is not run again
+    whole, weight, value = _observe(edges, live, [live], rows, {"projections": around.frozen})
+    layer, _, query, _ = torch.as_tensor(edges.places(live), device=weight.device).T
+    sources = query[:MOST_READ].argsort(stable=True).cpu().numpy()
+    states = whole.repeat(1, 1 + len(sources), 1)
+    changes = np.zeros((len(sources), len(live), len(LEAST_CHANGE)))
 
-    def work(part: slice) -> tuple[Tensor, Tensor]:
-        states, weights, values = _observe(edges, live, [np.delete(live, n) for n in sources[part]])
-        why = _relative((weights - weight).abs(), weight)
+    def work(part: slice) -> None:
+        own = sources[part]
+        later = rows[rows >= query[own[0]] - edges.run.start]
+        sets = [np.delete(live, source) for source in own]
+        states[:, 1 + own], weights, values = _observe(around, live, sets, later)
+        why = _relative((weights - weight).abs().nan_to_num(), weight)
         what = _relative((values - value).norm(dim=-1), value.norm(dim=-1)) * (weight != 0)
-        is_later = layer > layer[sources[part], None]
-        return states, torch.stack([why, what], -1) * is_later[..., None]
+        is_later = layer > layer[own, None]
+        changes[own] = as_array(torch.stack([why, what], -1) * is_later[..., None])
 
-    size = min(edges.runs_at_once, batch_size(weight.device, 3 * value.nbytes + 1))
-    batches = list(in_batches(work, len(sources), size))
-    changes = as_array(torch.cat([weight.new_zeros(0, len(live), 2), *(b[1] for b in batches)]))
+    size = min(RUNS_AT_ONCE, edges.runs_at_once, batch_size(weight.device, 3 * value.nbytes + 1))
+    list(in_batches(work, len(sources), size))
     is_link = changes > list(LEAST_CHANGE.values())
-    links = {"links": np.argwhere(is_link), "change": changes[is_link]}
-    return torch.cat([whole, *(batch[0] for batch in batches)], 1), links
+    return states, {"links": np.argwhere(is_link), "change": changes[is_link]}
 
 
 def _words(edges: AttentionEdges, messages: Tensor) -> np.ndarray:
@@ -118,12 +131,15 @@ def sayings(edges: AttentionEdges, live: np.ndarray, answers: tuple[int, ...]) -
     mlps = difference(whole.values["mlp"].stack().sum(0))
     mlps = gain(final) * scale[CLEAN, 0, -1] * centre(final, mlps)
     rivals = list(run.pairs[0].wrong_answers) or slice(run.model.vocab)
-    right, wrong = (network.unembedding[ids].to(messages).mean(0) for ids in (list(answers), rivals))
+    right, wrong = (
+        network.unembedding[ids].to(messages).mean(0) for ids in (list(answers), rivals)
+    )
     share = (right - wrong) / (difference(whole.states) @ (right - wrong))
 
     # In the first half of the layers, a message read through the unembedding is noise.
     is_late = (2 * layer >= len(network.blocks)).cpu().numpy() & (np.arange(len(live)) < MOST_READ)
     says = np.full((len(live), WORDS), -1)
-    says[is_late] = _words(edges, messages[is_late])
+    if is_late.any():
+        says[is_late] = _words(edges, messages[is_late])
     direct = torch.where(query == run.ids.shape[-1] - 1, messages @ share, 0)
     return {"says": says, "direct": as_array(direct), "mlp_share": as_array(mlps @ share)}

@@ -50,7 +50,9 @@ class Search:
         return self.mend(self.trim(live))
 
     def _measure(self, states: Tensor, others: Sequence[Restoration]) -> Tensor:
-        return self.misfit(states, states.new_tensor([o == ALONE for o in others], dtype=torch.bool))
+        return self.misfit(
+            states, states.new_tensor([o == ALONE for o in others], dtype=torch.bool)
+        )
 
     def misfits(self, sets: Sequence[np.ndarray], others: Sequence[Restoration]) -> np.ndarray:
         """Of each set in its restoration."""

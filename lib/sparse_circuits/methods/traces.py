@@ -247,7 +247,8 @@ def trace(
     is_one = isinstance(task, str) or (isinstance(task, Task) and len(task) == 1)
     task = _as_task(model, task, corrupt, answer, wrong_answer)
     has_twin = all(pair.has_twin for pair in task.pairs)
-    table, cache = edges.edges if isinstance(edges, Trace) else edges, cache if edges is None else None
+    table = edges.edges if isinstance(edges, Trace) else edges
+    cache = cache if table is None else None
     ablation = ablation if has_twin else "zero"
     experiment = Experiment(model, task, ablation, packs=not model.is_sparse, cache=cache)
     check_size(model, task)

@@ -67,7 +67,7 @@ def packing_pays(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def with_packed_weights(network: Network, packs: bool = True) -> Network:
-    """`network` on the faster kernel, if that pays. Weights are packed only with memory to spare."""
+    """`network` on the faster kernel, if that pays. Packing also needs memory to spare."""
     if not packing_pays(network.device, network.unembedding.dtype):
         return network
     size = sum(weight(linear).nbytes for block in network.blocks for linear in block.maps.values())

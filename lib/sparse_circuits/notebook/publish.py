@@ -41,7 +41,7 @@ DEFINITIONS = {  # by which a figure's numbers were found; docs/methods.md has t
     "count": "length under the threshold",
     "interval": "widened bootstrap",
     "mean": "fixed reference",
-    "trace": "must raise the metric",
+    "trace": "must hold",
 }
 DEFINITIONS_1 = {  # those of version 1, which did not record them
     "count": "first or lasting crossing",

@@ -19,7 +19,7 @@ from ..methods.quality import Quality
 from ..methods.story import Trace, Traces
 from ..tasks.scores import Scores
 from .curves import draw_comparison, draw_curve, draw_mass, explained_effect_figure, masses_figure
-from .graphs import draw_circuit, draw_graph, draw_link, draw_trace, sizes_figure, trace_figure
+from .graphs import draw_circuit, draw_graph, draw_link
 from .maps import (
     draw_effects,
     draw_relation,
@@ -34,6 +34,7 @@ from .maps import (
     relation_figure,
 )
 from .style import captioned, draw_numbers, panels, styled
+from .traces import draw_trace, sizes_figure, trace_figure
 
 # A kind of result is a class, or for a table a column that only it has. The first match counts.
 PANELS: dict[Any, tuple[Any, tuple[float, float]]] = {  # how to draw one, and in what size

@@ -1,122 +1,16 @@
-"""Drawings with arrows: a trace, one link's attention edges, and a circuit."""
+"""Drawings with arrows: one link's attention edges, and a circuit."""
 
-import re
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import FancyArrowPatch
 
 from ..methods.circuit import Circuit, Graph
 from ..methods.links import Link
-from ..methods.story import Trace, Traces
-from .style import BLUE, GREEN, GREY, HALO, ORANGE, TAN, as_label, figure_of, panels
-
-LABELLED = 24  # attention edges; weaker ones are drawn thin and without their head's name
-KEY = {"helps the answer": (BLUE, "-"), "works against it": (ORANGE, "-"), "closed": (GREY, "--")}
-
-
-def _stacked(edges: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
-    """`edges` with a height `y` each within its layer, and the height of each layer's band.
-
-    A labelled arrow gets a lane that is free from its key to its label. The weaker ones of a
-    layer are spread under those.
-    """
-    edges, heights = edges.assign(y=0.0), {}
-    for layer, own in edges.groupby("layer"):
-        weak, lanes = own.index[own.index >= LABELLED], list[set[int]]()
-        floor = min(1.5, 0.2 * len(weak))
-        edges.loc[weak, "y"] = np.linspace(0, floor, len(weak) + 2)[1:-1]
-        for edge in own[own.index < LABELLED].itertuples():
-            span = set(range(edge.key, edge.query + 2))
-            lane = next((n for n, used in enumerate(lanes) if not used & span), len(lanes))
-            lanes[lane:] = [span.union(*lanes[lane : lane + 1]), *lanes[lane + 1 :]]
-            edges.loc[edge.Index, "y"] = floor + lane + 0.5
-        heights[layer] = floor + len(lanes)
-    bands = pd.Series(heights, dtype=float).reindex(range(max(heights, default=0) + 1))
-    return edges, bands.fillna(0).clip(lower=0.7)
-
-
-def draw_trace(trace: Trace, ax: Axes, bands: pd.Series | None = None) -> None:
-    edges, own = _stacked(trace.edges)
-    bands = own if bands is None else bands
-    tops = bands.cumsum()
-    edges["y"] += edges["layer"].map(tops - bands + (bands - own) / 2)  # centred in its band
-    for layer in bands.index[1::2]:
-        ax.axhspan(tops[layer] - bands[layer], tops[layer], color="0.95", linewidth=0, zorder=0)
-    for edge in edges[::-1].itertuples():
-        width, is_named = 0.5 + 5.5 * min(1, abs(edge.effect)) ** 0.6, edge.Index < LABELLED
-        look: Any = {
-            "color": BLUE if edge.effect >= 0 else ORANGE,
-            "alpha": 1 if is_named else 0.45,
-        }
-        if edge.key == edge.query:  # a token that reads itself is a ring
-            ax.plot(edge.key, edge.y, "o", ms=4 + width, mew=width / 2, mfc="none", **look)
-        else:
-            ax.plot(edge.key, edge.y, "o", markersize=width + 2, **look)
-            tip = f"-|>,head_length={4 + width},head_width={1.5 + width / 2}"
-            line: Any = {"linewidth": width, "linestyle": "-" if edge.open else (0, (2, 1.5))}
-            ends: Any = (edge.key, edge.y), (edge.query, edge.y)
-            ax.add_patch(
-                FancyArrowPatch(
-                    ends[0], ends[1], arrowstyle=tip, shrinkA=0, shrinkB=0, **line, **look
-                )
-            )
-        if is_named:
-            name, place = f"{edge.layer}.{edge.head}", (edge.query, edge.y)
-            text: Any = {"va": "center", "size": 10, "path_effects": HALO}
-            ax.annotate(name, place, (7, 0), textcoords="offset points", **text)
-
-    pairs = list(zip(trace.tokens, trace.corrupt_tokens, strict=True))
-    shown = range(len(pairs)) if len(pairs) <= 40 else sorted({*edges["key"], *edges["query"]})
-    labels = [a.strip() or repr(a) if a == b else f"{a.strip()} / {b.strip()}" for a, b in pairs]
-    labels[0] = "(start)" if re.fullmatch("<.+>", labels[0]) else labels[0]
-    ax.set_xticks(shown, [as_label(labels[at]) for at in shown], rotation=60, ha="right")
-    for at, label in zip(shown, ax.get_xticklabels(), strict=True):
-        label.set(rotation_mode="anchor", weight="normal" if len(set(pairs[at])) == 1 else "bold")
-    ax.set_yticks(tops - bands / 2, map(str, bands.index), size=10)
-    ax.set(xlim=(-0.5, 1.07 * len(pairs) - 0.3), ylim=(0, tops.iloc[-1]), ylabel="layer")
-    count = f"{len(trace):,} attention edge{'s' * (len(trace) != 1)}"
-    ax.set_title(
-        f"{as_label(trace.model)}: {count}\n{trace.explained:.0%} of {as_label(trace.answer)}"
-    )
-    ax.grid(axis="x", alpha=0.3)
-    ax.tick_params(left=False)
-    sns.despine(ax=ax, left=True)
-
-
-def trace_figure(traces: Sequence[Trace]) -> Figure:
-    bands = pd.concat([_stacked(trace.edges)[1] for trace in traces], axis=1).max(axis=1)
-    tokens, lanes = len(traces[0].tokens), bands.sum()
-    axes = panels(len(traces), float(np.clip(2.2 + 0.22 * tokens, 4.8, 10)), 2.6 + 0.17 * lanes)
-    for trace, ax in zip(traces, axes, strict=True):
-        draw_trace(trace, ax, bands)
-    lines = [Line2D([], [], color=c, ls=line, lw=2, label=name) for name, (c, line) in KEY.items()]
-    options = {"ncols": 3, "frameon": False, "fontsize": 10}
-    figure_of(axes[0]).legend(handles=lines, loc="outside upper center", **options)
-    return figure_of(axes[0])
-
-
-def sizes_figure(results: Sequence[Traces]) -> Figure:
-    """A dot for each prompt's trace, by task and model."""
-    (ax,) = panels(1, 7.5, 1.4 + 0.55 * len(results))
-    table = pd.concat([traces.to_frame() for traces in results], ignore_index=True)
-    table[["task", "model"]] = table[["task", "model"]].map(as_label)
-    colours = [BLUE, TAN, GREY, ORANGE][: table["model"].nunique()]
-    options = {"hue": "model", "dodge": True, "palette": colours, "log_scale": True, "size": 4}
-    sns.swarmplot(table, x="size", y="task", ax=ax, warn_thresh=1, **options)
-    ax.xaxis.set_major_formatter("{x:,g}")
-    ax.set(xlabel="Attention Edges in the Trace (log scale)", ylabel="")
-    ax.legend(frameon=False)
-    sns.despine(ax=ax)
-    return figure_of(ax)
-
+from .style import BLUE, GREEN, GREY, ORANGE, as_label
 
 DRAWN = 80  # circuit edges; more cannot be read
 INPUTS: dict[str, Any] = {

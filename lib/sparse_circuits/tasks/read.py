@@ -20,7 +20,16 @@ from ..runtime import say
 from ..tables import MAX_ROWS, Row
 from .answers import BadRow, RowReader, has_stray_space
 from .columns import WANTED, check_ids, column_hint, read_rows, unlikely_ids
-from .task import METRICS, NO_REFERENCE, Likelihood, MetricFunction, Pair, Reference, Task, metric_of
+from .task import (
+    METRICS,
+    NO_REFERENCE,
+    Likelihood,
+    MetricFunction,
+    Pair,
+    Reference,
+    Task,
+    metric_of,
+)
 from .templates import corruptions, draw_rows
 
 Item = TypeVar("Item")
