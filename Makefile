@@ -3,16 +3,17 @@ BIN := .venv/bin
 READY := .venv/ready
 # Set-up compiles no modules, so Python must keep those that it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
+export DENO_NO_UPDATE_CHECK := 1
 
 .PHONY: run figures verify test test-slow lint lab bench notebooks setup lock
 
 run: $(READY)  ## one trace, then the three figures on small settings, into runs/quick/
-	$(BIN)/sparse-circuits trace gpt2 sparse-gpt2 --out runs/quick --answer small --wrong-answer cold \
-		--clean 'The opposite of "large" is "' --corrupt 'The opposite of "hot" is "'
+	$(BIN)/sparse-circuits trace sparse-gpt2 gpt2 --out runs/quick \
+		--prompt 'When Mary and John went to the store, John gave a drink to'
 	$(BIN)/sparse-circuits figures --preset quick
 
 figures: $(READY)  ## the published figures, into figures/
-	$(BIN)/sparse-circuits figures explained_effect rankings cumulative_mass head_statistics mechanism circuits addition robustness --preset full
+	$(BIN)/sparse-circuits figures explained_effect rankings cumulative_mass head_statistics mechanism gallery circuits addition robustness --preset full
 	$(BIN)/ruff format figures  # papermill quotes its parameters in another style
 	$(BIN)/python tools/plot_compute.py
 	$(BIN)/python tools/tables.py
@@ -26,10 +27,12 @@ test: $(READY)  ## tiny models gain nothing from threads, so each core takes its
 test-slow: $(READY)  ## the tests that take too long for every commit
 	$(BIN)/pytest -m slow
 
-lint: $(READY)
+lint: $(BIN)/deno
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/deno lint lib
+	$(BIN)/deno fmt --check --line-width 100 lib
 
 lab: $(READY)  ## the interactive explorer
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks/explore.ipynb
@@ -53,6 +56,9 @@ setup: $(READY)  ## only the environment, and the models that `make run` needs
 $(READY): requirements.lock pyproject.toml
 	$(PYTHON) tools/install.py
 	touch $@
+
+$(BIN)/deno: | $(READY)  ## checks the viewer's script; it is large, so only `make lint` fetches it
+	$(BIN)/pip install deno==2.9.9
 
 lock:  ## rewrite requirements.lock; needs uv
 	$(PYTHON) tools/lock.py

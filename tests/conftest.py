@@ -1,4 +1,5 @@
 import functools
+import shutil
 import warnings
 
 import matplotlib
@@ -55,3 +56,12 @@ def folders(tmp_path_factory):
     dense = tiny.save("gpt2", root / "tiny")
     sc.sparsify(dense, root / "sparse", density=0.1, steps=6, batch=2)
     return dense, str(root / "sparse")
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path)

@@ -7,7 +7,15 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.curves import FEWEST_PROMPTS, Comparison, Curve, count, interval_of, weights, widening
+from sparse_circuits.curves import (
+    FEWEST_PROMPTS,
+    Comparison,
+    Curve,
+    count,
+    interval_of,
+    weights,
+    widening,
+)
 
 
 def curve_of(rows, unit="heads", x=None):

@@ -1,12 +1,13 @@
-"""The explorer, by its widgets and in a real browser."""
+"""The explorer, by its methods and in JupyterLab."""
 
 import contextlib
+import json
 import os
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import nbformat
@@ -16,63 +17,73 @@ import pytest
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.files import NOTEBOOKS
-from sparse_circuits.notebook.explorer import EXAMPLE, TYPED, Explorer, TracePanel
-from sparse_circuits.notebook.plan import plan
+from sparse_circuits.notebook import explorer as module
+from sparse_circuits.runtime import bar
+
+SHOWN = 'sc.view(sc.trace(explorer.models[1], "From 1914 to"))'  # a view that is no widget
 
 
 @pytest.fixture
-def parameters(folders, tmp_path):
-    values = {"dense": folders[0], "sparse": folders[1], "force": True, "out": str(tmp_path)}
-    return plan(["explore"], "quick", None, [])["explore"] | values | {"cache": str(tmp_path)}
-
-
-def test_controls_redraw_and_a_mistake_hides_the_old_result(parameters):
-    explorer = Explorer(parameters)
-    explorer.run()
-    curves, attention = explorer.curves.value, explorer.attention.value
-    explorer.threshold.value = 0.5
-    explorer.head.value = (explorer.head.value + 1) % 4
-    assert "heads for 0.5 " in explorer.summary.value
-    assert explorer.curves.value != curves
-    assert explorer.attention.value != attention
-
-    explorer.task.value, explorer.typed["corrupt"].value = TYPED, "<b>short"
-    explorer.button.click()
-    assert "unequal lengths" in explorer.status.value
-    assert "<b>" not in explorer.status.value
-    assert explorer.results.layout.display == "none"
-    with pytest.raises(sc.InputError):
-        explorer.current()
-
-
-def test_an_interrupted_run_says_so_and_saves_nothing(parameters, monkeypatch):
-    def stop():
-        raise KeyboardInterrupt
-
-    explorer = Explorer(parameters)
-    explorer.run()
-    monkeypatch.setattr(explorer, "analyse", stop)
-    explorer.button.click()
-    assert "was stopped" in explorer.status.value
-    assert explorer.save() is None
-
-
-def test_switching_an_attention_edge_off_runs_the_model_without_it(parameters, tmp_path):
+def explorer(tmp_path):
     model, _ = tiny.planted()
-    model._hf.save_pretrained(tmp_path / "planted")
-    model.tokenizer.save_pretrained(tmp_path / "planted")
-    panel = TracePanel(parameters | dict.fromkeys(["dense", "sparse"], str(tmp_path / "planted")))
-    for field, text in zip(
-        panel.typed.values(), [" Mary went to", " John went to", "", ""], strict=True
-    ):
-        field.value = text
-    panel.run()
-    panel.off.value = True
-    assert [trace.explained for trace in panel.shown] == pytest.approx([1, 0.5], abs=0.05)
-    assert len(pd.read_csv(panel.save() / "trace.csv")) == 3
-    panel.off.value = False
-    assert len(panel.shown[1]) == 2
-    assert panel.save().name == "trace-2"
+    settings = {"threshold": 0.9, "seed": 0, "force": False, "cache": None, "out": tmp_path}
+    return module.Explorer([model, model], settings)
+
+
+def test_switching_off_runs_the_model_again_and_is_saved(explorer):
+    explorer.trace(" Mary went to", " John went to")
+    explorer.wait()
+    assert "No answer was given, so it is ' Mary'" in explorer.status["notes"][0]
+    explorer.toggle(1, 0)
+    assert [trace.explained for trace in explorer.traces] == pytest.approx([1, 0.5], abs=0.05)
+    assert explorer.panels[1]["edges"]["off"] == [True, False]
+    folder = explorer.save()
+    assert str(folder) in explorer.status["notes"][-1]
+    assert pd.read_csv(folder / "trace.csv")["off"].tolist() == [False, False, True, False]
+    assert '"off":[true,false]' in (folder / "trace.html").read_text()
+    used = json.loads((folder / "trace.json").read_text())["parameters"]
+    assert list(used) == ["prompt", "corrupt", "threshold", "seed"]
+    explorer.restore()
+    assert explorer.traces[1].explained == pytest.approx(1, abs=1e-4)
+    assert explorer.save().name == "trace-2"
+
+
+def test_a_mistake_hides_the_old_result_and_is_named(explorer):
+    explorer.trace(" Mary went to", answer="Mary")
+    explorer.wait()
+    assert len(explorer.panels) == 2
+    explorer.trace(" Mary went to", " John")
+    explorer.wait()
+    assert (explorer.panels, explorer.status["progress"]) == ([], "")
+    (error,) = explorer.status["errors"]
+    assert "unequal lengths" in error
+    with pytest.raises(sc.InputError, match="no trace to save"):
+        explorer.save()
+
+
+def test_the_sparse_trace_can_be_used_meanwhile_and_a_stopped_search_shows_nothing(
+    explorer, monkeypatch
+):
+    begun, go_on, real = threading.Event(), threading.Event(), module.trace
+
+    def slow_for_the_second(*given, **options):
+        if explorer.panels:
+            for _ in bar(range(2), "Working"):
+                begun.set()
+                assert go_on.wait(60)
+        return real(*given, **options)
+
+    monkeypatch.setattr(module, "trace", slow_for_the_second)
+    explorer.trace(" Mary went to", answer="Mary")
+    search = explorer._search
+    assert begun.wait(60)
+    assert explorer.status["progress"].endswith("Working, 0%…")
+    explorer.toggle(1, 0)
+    explorer.stop()
+    go_on.set()
+    search.join()
+    assert [(p["side"], p["edges"]["off"]) for p in explorer.panels] == [(1, [True, False])]
+    assert explorer.status == {"progress": "", "notes": ["The search was stopped."]}
 
 
 @contextlib.contextmanager
@@ -108,82 +119,54 @@ def jupyter_lab(folder):
 
 
 @pytest.mark.slow
-def test_a_new_user_in_chromium(tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    if not chromium:
-        pytest.skip("needs chromium on the PATH")
-    nbformat.write(nbformat.read(NOTEBOOKS / "explore.ipynb", 4), tmp_path / "explore.ipynb")
-    with jupyter_lab(tmp_path) as url, playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1300, "height": 2600})
-        page.set_default_timeout(300_000)
+def test_a_new_user_in_jupyter_lab(tmp_path, chromium):
+    from playwright.sync_api import expect
+
+    notebook = nbformat.read(NOTEBOOKS / "explore.ipynb", 4)
+    notebook.cells[-2:] = [nbformat.v4.new_code_cell(SHOWN)]
+    nbformat.write(notebook, tmp_path / "explore.ipynb")
+    expect.set_options(timeout=400_000)
+    with jupyter_lab(tmp_path) as url:
+        page = chromium.new_page(viewport={"width": 1440, "height": 2200})
+        page.set_default_timeout(400_000)
+        page.on("dialog", lambda dialog: dialog.accept())
         page.goto(url)
         page.get_by_text("| Idle").wait_for()
         page.get_by_role("menuitem", name="Run", exact=True).click()
         page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
-        form = page.locator(".jupyter-widget-tab")
+        view = page.locator(".sc-view", has=page.locator(".sc-form"))
+        prompt, status = view.get_by_label("Prompt", exact=True), view.get_by_role("status")
+        sparse = view.get_by_role("region", name="Sparse GPT-2")
+        expect(page.locator("[data-sc-view] .sc-edge[data-row='0']")).to_be_visible()
 
-        def field(label):
-            return form.get_by_label(label, exact=True).locator("visible=true")
+        prompt.fill("")
+        prompt.press("Enter")
+        expect(view.get_by_role("alert")).to_contain_text("The prompt is empty")
+        prompt.press_sequentially("The capital of France is the city of")
+        prompt.press("Enter")
+        expect(sparse).to_contain_text("Paris")
+        assert view.get_by_role("region").count() == 1
+        expect(status).to_contain_text("GPT-2: Ranking")
+        before = sparse.locator(".sc-tops").inner_text()
+        sparse.locator("[data-row='0'] .sc-target").click()
+        expect(sparse).to_contain_text("(1 switched off)")
+        assert sparse.locator(".sc-tops").inner_text().split()[-1] != before.split()[-1]
+        expect(view.get_by_role("region")).to_have_count(2)
+        sparse.get_by_role("application").press("ArrowDown")
+        page.keyboard.press("Enter")
+        expect(sparse.locator(".sc-off")).to_have_count(2)
+        view.get_by_role("button", name="Save").click()
+        expect(status).to_contain_text(f"Saved in {tmp_path.resolve()}")
+        page.screenshot(path=tmp_path / "lab.png")
 
-        def press(name):
-            form.get_by_role("button", name=name).click()
-
-        def expect(text, role=None):
-            found = form.get_by_role(role).filter(has_text=text) if role else form.get_by_text(text)
-            found.locator("visible=true").first.wait_for()
-
-        expect("Sparse GPT-2: with 5 attention edges live")
-        page.get_by_text("The logits differ from ours").nth(1).wait_for(state="attached")
-        pattern = form.locator("img.widget-image").nth(1)
-        before = pattern.screenshot()
-        field("attention edge").select_option(index=1)
-        form.get_by_text("switch this attention edge off").click()
-        expect("Sparse GPT-2: with 4 attention edges live")
-        assert pattern.screenshot() != before
-        press("Save")
-        expect("Saved in")
-        page.screenshot(path=tmp_path / "traces.png")
-        field("clean prompt").fill("")
-        expect("This result is old", "alert")
-        press("Run")
-        expect("The field “clean prompt” is empty", "alert")
-        field("dense model").fill("")
-        press("Run")
-        expect("The field “dense model” is empty", "alert")
-
-        form.get_by_text("Count heads").click()
-        field("task").select_option("greater-than")
-        field("prompts").fill("2")
-        field("prompts").press("Tab")
-        press("Run")
-        expect("Patching heads")  # the progress bar
-        page.get_by_role("menuitem", name="Kernel", exact=True).click()
-        page.locator(".lm-Menu").get_by_text("Interrupt Kernel", exact=True).click()
-        expect("The run was stopped", "alert")
-        assert form.get_by_role("button", name="Save").is_disabled()
-        press("Run")
-        expect("on 2 prompts")
-        expect("nats")
-        form.locator(".widget-slider", has_text="threshold").locator(".noUi-handle").press(
-            "ArrowLeft"
-        )
-        expect("heads for 0.89 and")
-        for number in (1, 2):
-            press("Save")
-            expect(f"heads-{number}")
-        page.screenshot(path=tmp_path / "heads.png")
-        readout = form.locator(".widget-slider", has_text="threshold").locator(".widget-readout")
-        readout.fill("0.23")
-        readout.press("Enter")
-        expect("falls back")
-        field("task").select_option(TYPED)
-        field("corrupt prompt").fill(EXAMPLE["clean"].replace("drink", "book"))
-        form.get_by_text("force a doubtful task").click()
-        press("Run")
-        expect("Warning: There is nothing to explain", "alert")
-    saved = tmp_path / "runs" / "quick"
-    assert len(pd.read_csv(saved / "trace-1" / "trace.csv").query("model == 'Sparse GPT-2'")) == 4
-    written = {path.name for path in (saved / "heads-2").iterdir()}
-    assert written >= {"curves.png", "curves.json", "pattern.png", "prompts.csv", "heads.csv"}
+        page.get_by_role("menuitem", name="File", exact=True).click()
+        page.locator(".lm-Menu").get_by_text("Save Notebook", exact=True).click()
+        page.get_by_text("Saving completed").wait_for()
+        page.reload()
+        expect(sparse.locator(".sc-off")).to_have_count(2)
+        expect(prompt).to_have_value("The capital of France is the city of")
+        view.get_by_role("button", name="Restore all").click()
+        expect(sparse.locator(".sc-off")).to_have_count(0)
+        assert sparse.locator(".sc-tops").inner_text() == before
+        page.close()
+    assert pd.read_csv(tmp_path / "runs" / "quick" / "trace-1" / "trace.csv")["off"].sum() == 2

@@ -16,6 +16,7 @@ from sparse_circuits.notebook import plan as parameters
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 LONG = (
+    "gallery",
     "circuits",
     "interventions",
     "mechanism",
@@ -104,6 +105,13 @@ def test_the_other_notebooks_run(folders, tmp_path, name, values):
     assert_the_hand_agrees(tmp_path / f"{name}.ipynb")
     if name not in ("sparsify", "interventions"):
         assert list(verify.failures(tmp_path, seed=0)) == []
+
+
+def test_the_gallerys_page_is_the_viewer(folders, tmp_path):
+    (texts := tmp_path / "mine.txt").write_text("Mary went to\nJohn gave a")
+    assert figures(["gallery"], tmp_path, dense=folders[0], sparse=folders[1], texts=texts) == 0
+    assert "<title>Traces of 2 prompts</title>" in (tmp_path / "gallery.html").read_text()
+    assert len(pd.read_csv(tmp_path / "gallery.csv")) == 4
 
 
 def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path):
@@ -241,7 +249,13 @@ def test_every_cell_can_be_run_twice(folders, tmp_path, name):
         assert scores["model"].tolist() == ["toy", "Sparse toy"]
         assert scores["loss"].max() < 2  # a guess at each digit would cost 2.3
         assert list(verify.failures(tmp_path, seed=None)) == []
-    elif name != "explore":
+    elif name == "explore":
+        variables["explorer"].wait()
+        assert [trace.model for trace in variables["explorer"].traces] == [
+            "tiny",
+            "Sparse tiny (sparse)",
+        ]
+    else:
         record = json.loads((tmp_path / f"{name}.json").read_text())
         assert [model["name"] for model in record["models"]] == ["tiny", "Sparse tiny (sparse)"]
         assert not pd.read_csv(tmp_path / f"{name}.csv").duplicated().any()

@@ -157,7 +157,7 @@ def test_an_answer_is_explained_by_its_log_probability():
 def confident():
     """The planted model, with logits so large that the name outweighs the rest of the words."""
     model, _ = tiny.planted()
-    model._hf.lm_head.weight.data *= 10
+    model._hf.lm_head.weight.data *= 30
     return model
 
 

@@ -30,5 +30,6 @@ from .runs import patch as patch
 from .runs import run as run
 from .tasks.read import load_task as load_task
 from .train.sparsify import sparsify as sparsify
+from .viewer import view as view
 
 __version__: str

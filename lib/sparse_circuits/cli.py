@@ -107,7 +107,7 @@ def _prepare_output(args: argparse.Namespace, name: str) -> Path:
 
     folder = writable_folder(args.out or RUNS)
     if args.out:
-        check_free(folder, name)
+        check_free(folder, name, has_page=name == "trace")
     return folder
 
 

@@ -2,9 +2,12 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 
 FORCE = "To go on anyway, give force=True (--force, -p force true)."
+# Takes what would go to the terminal, in the thread that sets it: "progress" or "notes", and text.
+LISTENER: ContextVar[Callable[[str, str], None] | None] = ContextVar("listener", default=None)
 
 
 class InputError(ValueError):
@@ -21,7 +24,10 @@ class ResultWarning(UserWarning):
 
 def warn(*messages: str) -> None:
     for message in messages:
-        warnings.warn(message, ResultWarning, stacklevel=3)
+        if listen := LISTENER.get():
+            listen("notes", f"Warning: {message}")
+        else:
+            warnings.warn(message, ResultWarning, stacklevel=3)
 
 
 def refuse_unless(force: bool, reasons: Sequence[str]) -> None:

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm as notebook_or_terminal_bar
 from tqdm.std import tqdm as terminal_bar
 
 from .checks import Arguments, Result, checked
-from .errors import InputError, check_choice, warn
+from .errors import LISTENER, InputError, check_choice, warn
 from .files import STAGING
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
@@ -30,7 +30,9 @@ def _silent() -> bool:
 
 
 def say(message: str) -> None:
-    if not _silent():
+    if listen := LISTENER.get():
+        listen("notes", message)
+    elif not _silent():
         terminal_bar.write(message, file=sys.stderr)
 
 
@@ -39,8 +41,17 @@ def show_warnings_plainly() -> None:
     warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
 
 
+def _heard(items: Iterable[Any], what: str, listen: Callable[[str, str], None]) -> Iterator[Any]:
+    items = list(items)
+    for done, item in enumerate(items):
+        listen("progress", f"{what}, {done / len(items):.0%}…")
+        yield item
+
+
 def bar(items: Iterable[Any] | None, what: str, **options: Any) -> Any:
     """A bar with the time left. Work that ends within a second shows none."""
+    if listen := LISTENER.get():
+        return terminal_bar(disable=True) if items is None else _heard(items, what, listen)
     options |= {"desc": what, "bar_format": _FORMAT, "delay": 1, "mininterval": 1}
     if STAGING in os.environ:  # papermill passes text on to its terminal, but not widgets
         return terminal_bar(items, ncols=100, **options)

@@ -84,7 +84,7 @@ class Search:
         mean, square = torch.zeros(2, count)
         size = first = max(1, count / 4)
         failed: list[Restoration] = []
-        for step in bar(range(self.effort), "Searching", leave=False):
+        for step in bar(range(self.effort), "Ranking attention edges", leave=False):
             left = 1 - step / self.effort
             if most is not None:
                 size = most * max(1, first / most) ** max(0, 2 * left - 1)
@@ -111,7 +111,7 @@ class Search:
             return live
         alone = self.misfits([live[live != edge] for edge in weakest], [ALONE] * len(weakest))
         spare, chunk = weakest[alone <= 1], max(1, len(live) // 8)
-        for _ in range(self.effort // 2):
+        for _ in bar(range(self.effort // 2), "Trimming and testing", leave=False):
             if not len(spare):
                 break
             rest, others = live[~np.isin(live, spare[:chunk])], [ALONE, *draws(self.rng)]

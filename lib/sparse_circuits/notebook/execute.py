@@ -206,7 +206,10 @@ def execute(name: str, parameters: dict[str, Any]) -> None:
             folder.rmdir()
         _tidy(notebook)
         nbformat.write(notebook := nbformat.from_dict(notebook), executed)
-        page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": name}})
-        executed.with_suffix(".html").write_text(page, "utf-8")
+        if not (
+            page := executed.with_suffix(".html")
+        ).exists():  # unless the notebook wrote its own
+            text, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": name}})
+            page.write_text(text, "utf-8")
     failed.unlink(missing_ok=True)
     say(f"Wrote {out / name}.*")

@@ -9,6 +9,7 @@ import importlib.metadata
 import math
 import platform
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ from ..model.model import Model
 from ..plots import plot
 from ..runtime import device_name, say
 from ..tables import write_table
+from ..viewer import view
 
 VERSION = 2
 SUFFIXES = ("png", "pdf", "csv", "json")  # which every figure has
@@ -97,7 +99,7 @@ def read_record(path: Path) -> dict[str, Any] | None:
         return None
     check_version(record, VERSION, path)
     if record["version"] == 1:
-        was_executed = path.with_suffix(".html").exists()
+        was_executed = path.with_suffix(".ipynb").exists()
         suffixes = ["png", "pdf", "prompts.csv", *["ipynb", "html"] * was_executed]
         files = dict.fromkeys(f"{path.stem}.{suffix}" for suffix in suffixes)
         files[f"{path.stem}.csv"] = record.get("csv_sha256")
@@ -112,7 +114,7 @@ def _taken(path: Path) -> InputError:
     )
 
 
-def check_free(out: Path, name: str) -> None:
+def check_free(out: Path, name: str, has_page: bool = False) -> None:
     """Refuse to publish `name` over anything but an earlier figure's files."""
     if not name or Path(name).name != name:
         raise InputError(f"A figure cannot be named {name!r}. Give a name with no folder in it.")
@@ -122,12 +124,19 @@ def check_free(out: Path, name: str) -> None:
             raise _taken(path)
     if record and table.exists() and record["files"].get(table.name) not in (None, checksum(table)):
         raise _taken(table)
+    page = out / f"{name}.html"
+    if (
+        has_page
+        and page.exists()
+        and (record or {}).get("files", {}).get(page.name) != checksum(page)
+    ):
+        raise _taken(page)
 
 
 def _replace_set(scratch: Path, out: Path, name: str, record: dict[str, Any]) -> list[str]:
     """List a new set's files in its record. Gives those of the earlier set that have to go."""
-    check_free(out, name)
     new = {p.name: checksum(p) for p in sorted(scratch.iterdir()) if p.name.startswith(f"{name}.")}
+    check_free(out, name, has_page=f"{name}.html" in new and f"{name}.ipynb" not in new)
     del new[f"{name}.json"]
     write_json(scratch / f"{name}.json", record | {"files": new})
 
@@ -193,6 +202,11 @@ def publish_traces(
     parameters: Mapping[str, Any],
     models: Sequence[Mapping[str, Any]],
 ) -> None:
+    """A figure of `traces`, with their page as `name`.html."""
     table = pd.concat(trace.edges.assign(model=trace.model) for trace in traces)
+    if "off" in table:
+        table["off"] = table["off"].eq(True)
     headline = {"traces": [trace.summary() for trace in traces]}
-    publish(name, out, plot(traces), table, headline, parameters, models)
+    with tempfile.TemporaryDirectory() as scratch:
+        page = view(traces).save(Path(scratch, f"{name}.html"))
+        publish(name, out, plot(traces), table, headline, parameters, models, [page])

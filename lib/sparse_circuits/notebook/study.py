@@ -155,10 +155,10 @@ class Study:
         return " ".join(filter(None, parts))
 
     def explorer(self) -> Any:
-        """The explorer's widget, with its panels `.traces` and `.heads`."""
-        from .explorer import Tabs  # only this needs ipywidgets
+        """The explorer's widget, for the models of the parameters `dense` and `sparse`."""
+        from .explorer import Explorer  # only this needs anywidget
 
-        return Tabs(self.parameters)
+        return Explorer(self.load(self["dense"], self["sparse"]), DEFAULTS | self.parameters)
 
     def training_folder(self, dense: Model, **settings: Any) -> Path:
         """A folder in the cache, which other weights, settings or code do not share."""
