@@ -1,35 +1,28 @@
-"""The time of `trace` on 20-token prompts, and its memory on 256 tokens."""
+"""The time of `trace` on prompts of 15 tokens, and its time and memory on 200."""
 
 import resource
-import statistics
 import sys
 
 import sparse_circuits as sc
+from sparse_circuits.files import DATA
+from sparse_circuits.tables import read_texts
 from timing import save, timed
 
-PROMPTS = 3
+SHORT, LONG, PROMPTS = 15, 200, 3
 
-dense = sc.load_model("gpt2")
-models = {"dense": dense, "sparse": sc.load_model("sparse-gpt2-early", base=dense)}
-drawn = sc.load_task("ioi", dense, n=40)
-sides = ("clean", "corrupt")
-of_19 = [pair.row for pair in drawn.pairs if len(pair.clean) == 19][:PROMPTS]
-longer = [row | {k: row[k].replace(" a long", " a very long") for k in sides} for row in of_19]
-of_20 = [sc.load_task([row], dense) for row in longer]
-assert [task.length for task in of_20] == [20] * PROMPTS
-rows = {}
-for name, model in models.items():
-    seconds = [timed(lambda m=model, t=task: sc.trace(m, t))[0] for task in of_20]
-    rows[name] = {"seconds": seconds, "median_seconds": statistics.median(seconds)}
-    print(name, rows[name], flush=True)
-
-# The prompts differ from their first word on, so no position can be skipped.
-filler = " The road was long and the day was hot." * 24 + " They walked on."
-texts = [f" {name} set out.{filler} At last" for name in ("Mary", "John")]
-texts = [text + " and" * (253 - len(dense.encode(text))) + " they found the" for text in texts]
-rows["tokens"] = len(dense.encode(texts[0]))
-rows["long_seconds"], _ = timed(lambda: sc.trace(dense, *texts, "Mary", "John"))
+# The long prompt comes first, and with one model loaded, so that the peak is its own.
+sparse = sc.load_model("sparse-gpt2", context=LONG)
+passage = next(read_texts(DATA / "evaluation_long.jsonl"))
+text = sparse.tokenizer.decode(sparse.encode(passage)[1:LONG])
+seconds, found = timed(lambda: sc.trace(sparse, text))
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-rows["peak_gib"] = peak / (2**30 if sys.platform == "darwin" else 2**20)
+gib = peak / (2**30 if sys.platform == "darwin" else 2**20)
+long = {"tokens": len(found.tokens), "size": len(found), "stability": found.stability}
+rows = {"long": long | {"seconds": seconds, "peak_gib": gib}}
+
+pairs = sc.load_task("ioi", sparse, n=40).pairs
+prompts = [pair.row["clean"] for pair in pairs if len(pair.clean) == SHORT][:PROMPTS]
+for name, model in (("sparse", sparse), ("dense", sc.load_model("gpt2"))):
+    rows[name] = {"seconds": [timed(lambda m=model, p=p: sc.trace(m, p))[0] for p in prompts]}
 print(rows)
-save("tracing", dense.device, rows)
+save("tracing", sparse.device, rows)

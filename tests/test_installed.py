@@ -39,6 +39,7 @@ def check_drawings(prefix, folder, cache):
     sizes = pd.read_csv(out / "trace.csv")["model"].value_counts()
     assert 0 < sizes["Sparse GPT-2"] < sizes["GPT-2"]
     assert (out / "trace.png").exists()
+    assert "function mount" in (out / "trace.html").read_text()
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

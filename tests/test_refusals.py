@@ -220,6 +220,8 @@ def valid_calls():
         "faithfulness_curve": (model, one, graph, 0.9),
         "compare": (model, model, one),
         "run": (model, " to"),
+        "decoy": (model, []),
+        "view": (sc.trace(model, one),),
         "control": (model, "random", 0.5),
         "head_patterns": (model, " to", [(0, 0)]),
         "head_statistics": (model, [(0, 0)]),

@@ -116,30 +116,38 @@ def prices() -> Rows:
 
 
 def traces() -> Rows:
-    columns = ["typical trace, dense", "typical trace, sparse", "ratio"]
     yield [
-        "task",
-        "prompts traced",
-        *columns,
-        "important MLP places",
-        "in how many layers",
-        "at how many positions",
+        "prompts",
+        "traced",
+        "dense size",
+        "sparse size",
+        "ratio",
+        "median size",
+        "stability of 0.75 or more",
+        "fell back to all",
+        "median share of the MLPs",
     ]
-    record = read_json(ROOT / "figures" / "mechanism.json")
-    headline, prompts = record["headline"], record["parameters"]["n_prompts"]
-    mlps = headline["mlps"]
-    for row, dense, sparse in zip(headline["sizes"], mlps[::2], mlps[1::2], strict=True):
+    headline = _headline("mechanism")
+    holding, styles = (
+        headline["holding"],
+        {"size": "g", "stable": ".0%", "fell_back": "d", "mlp_share": ".0%"},
+    )
+    for row, dense, sparse in zip(headline["sizes"], holding[::2], holding[1::2], strict=True):
         sizes = (
             f"{row[side]:.1f} ({row[side + '_low']:.1f} to {row[side + '_high']:.1f})"
             for side in ("dense", "sparse")
         )
-        yield [
-            row["task"],
-            f"{row['prompts']} of {prompts}",
-            *sizes,
-            with_interval(row["ratio"], row["ratio_low"], row["ratio_high"]),
-            *(f"{dense[k]:.1f} / {sparse[k]:.1f}" for k in ("places", "layers", "positions")),
-        ]
+        ratio = with_interval(row["ratio"], row["ratio_low"], row["ratio_high"])
+        pairs = (
+            f"{dense[name]:{style}} / {sparse[name]:{style}}" for name, style in styles.items()
+        )
+        yield [row["task"], str(row["prompts"]), *sizes, ratio, *pairs]
+
+
+def decoys() -> Rows:
+    yield ["model", "decoys", "became the top token alone", "and in all eight restorations"]
+    for row in _headline("mechanism")["decoys"]:
+        yield [str(row[name]) for name in ("model", "tried", "alone", "restored")]
 
 
 def _robustness_cells(row: dict[str, Any]) -> list[str]:
@@ -366,15 +374,12 @@ def _times(records: list[dict[str, Any]], jobs: dict[str, Any]) -> Rows:
 def single_jobs() -> Rows:
     tracing, tokens = _benchmark("tracing"), _benchmark("tokens")
     yield ["job", "result", "hardware"]
-    for side, name in (("sparse", "`sparse-gpt2-early`"), ("dense", "GPT-2")):
+    for side, name in (("sparse", "`sparse-gpt2`"), ("dense", "GPT-2")):
         seconds = ", ".join(f"{each:.1f}" for each in tracing[side]["seconds"])
-        yield [
-            f"tracing three IOI prompts of 20 tokens, {name}",
-            f"{seconds} seconds",
-            tracing["hardware"],
-        ]
-    long = "{long_seconds:.0f} seconds, with a peak of {peak_gib:.1f} GiB".format(**tracing)
-    yield [f"tracing {tracing['tokens']} tokens, GPT-2", long, tracing["hardware"]]
+        job = f"tracing three IOI prompts of 15 tokens, {name}"
+        yield [job, f"{seconds} seconds", tracing["hardware"]]
+    long = "{seconds:.0f} seconds, with a peak of {peak_gib:.1f} GiB".format(**tracing["long"])
+    yield [f"tracing {tracing['long']['tokens']} tokens, `sparse-gpt2`", long, tracing["hardware"]]
     rate = "{tokens_per_second:.0f} tokens a second, {share_of_peak:.0%} of the peak"
     yield [
         "training GPT-2 on fresh text, sampling included",

@@ -245,12 +245,17 @@ def robustness(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
 
 
 def mechanism(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
-    """That the stored traces of the first prompt explain what they are said to."""
-    prompt = [figure.given[name] for name in ("clean", "corrupt", "answer", "wrong_answer")]
-    for model, stored in zip(figure.models(), figure.headline["typed"], strict=True):
-        edges = pd.DataFrame(stored["places"], columns=["layer", "head", "query", "key"])
-        found = sc.trace(model, *prompt, edges=edges, force=True)
-        yield model.name, [stored["edges"], stored["explained"]], [len(found), found.explained]
+    """That the stored traces of the first prompt and of the pair do what they are said to."""
+    if not figure.follows("its traces", "trace"):
+        return
+    pair = [figure.given[name] for name in ("clean", "corrupt", "answer", "wrong_answer")]
+    models, names = figure.models(), ("edges", "explained", "stability", "without")
+    for which, prompt in (("first", [figure.given["prompt"]]), ("typed", pair)):
+        for model, stored in zip(models, figure.headline[which], strict=True):
+            edges = pd.DataFrame(stored["places"], columns=["layer", "head", "query", "key"])
+            found = sc.trace(model, *prompt, edges=edges, seed=figure.given["seed"], force=True)
+            numbers = ([each[name] for name in names] for each in (stored, found.summary()))
+            yield f"{which}, {model.name}", *numbers
 
 
 def rankings(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:

@@ -133,7 +133,8 @@ class Search:
                 passed += 1
                 continue
             passed, failures = 0, failures + 1
-            fewest = max(1, len(live) // 50) * 2 ** max(0, failures - self.effort // 2)
+            haste = 2 ** (max(0, failures - self.effort) // 3)  # so that every search ends
+            fewest = haste * max(1, len(live) // 50)
             live = self._mended(live, others[misfits.argmax()], fewest)
         return live
 

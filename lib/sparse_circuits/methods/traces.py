@@ -158,6 +158,10 @@ def _in_words(model: Model, task: Task, prediction: str) -> str:
     return f"{right} over {wrong}"
 
 
+def _legible(token: str) -> str:
+    return token.strip() if token.strip() and token.isprintable() else repr(token)
+
+
 def _as_trace(experiment: Experiment, pair: Pair, found: Arrays) -> Trace:
     model, task = experiment.model, replace(experiment.task, pairs=(pair,), reference=NO_REFERENCE)
     tokens, edges = model.labels(pair.clean), pd.DataFrame(found["places"], columns=PLACE)
@@ -168,7 +172,7 @@ def _as_trace(experiment: Experiment, pair: Pair, found: Arrays) -> Trace:
         open=found["weight"] != 0,
         effect=found["effect"],
         weight=found["weight"],
-        says=[", ".join(dict.fromkeys(w.strip() or repr(w) for w in words)) for words in said],
+        says=[", ".join(dict.fromkeys(map(_legible, words))) for words in said],
         direct=found["direct"],
         without=found["each_without"],
     )

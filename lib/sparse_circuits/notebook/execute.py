@@ -206,9 +206,7 @@ def execute(name: str, parameters: dict[str, Any]) -> None:
             folder.rmdir()
         _tidy(notebook)
         nbformat.write(notebook := nbformat.from_dict(notebook), executed)
-        if not (
-            page := executed.with_suffix(".html")
-        ).exists():  # unless the notebook wrote its own
+        if not (page := executed.with_suffix(".html")).exists():  # the notebook may have its own
             text, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": name}})
             page.write_text(text, "utf-8")
     failed.unlink(missing_ok=True)

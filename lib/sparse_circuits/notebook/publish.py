@@ -124,12 +124,8 @@ def check_free(out: Path, name: str, has_page: bool = False) -> None:
             raise _taken(path)
     if record and table.exists() and record["files"].get(table.name) not in (None, checksum(table)):
         raise _taken(table)
-    page = out / f"{name}.html"
-    if (
-        has_page
-        and page.exists()
-        and (record or {}).get("files", {}).get(page.name) != checksum(page)
-    ):
+    page, listed = out / f"{name}.html", record["files"] if record else {}
+    if has_page and page.exists() and listed.get(page.name) != checksum(page):
         raise _taken(page)
 
 

@@ -16,7 +16,7 @@ from ..methods.story import Trace, Traces, percent
 from .style import BLUE, GREEN, GREY, HALO, ORANGE, TAN, as_label, figure_of, panels
 
 LABELLED = 24  # attention edges; weaker ones are drawn thin and without their head's name
-MOST_TOKENS = 40  # beyond which those that a trace does not use are left out
+MOST_TOKENS = 40  # beyond which those that no labelled arrow uses are left out
 LINKS = {"why": (GREEN, "-"), "what": ("#8a4fb0", ":")}
 KEY = {
     "helps": (BLUE, "-"),
@@ -27,13 +27,18 @@ KEY = {
 }
 
 
+def _shown(trace: Trace) -> list[int]:
+    """The positions that get a column of their own."""
+    count, named = len(trace.tokens), trace.edges.head(LABELLED)
+    used = {0, count - 1, *named["key"], *named["query"]}
+    return [at for at in range(count) if count <= MOST_TOKENS or at in used]
+
+
 def _columns(trace: Trace) -> dict[int, int]:
-    """The column of each position that is shown. An empty column stands for those left out."""
-    count = len(trace.tokens)
-    if count <= MOST_TOKENS:
-        return {at: at for at in range(count)}
-    shown = sorted({0, count - 1, *trace.edges["key"], *trace.edges["query"]})
-    return dict(zip(shown, np.diff(shown, prepend=0).clip(max=2).cumsum().tolist(), strict=True))
+    """Each position's column. Neighbours that are left out share one."""
+    is_shown = np.isin(np.arange(len(trace.tokens)), _shown(trace))
+    starts = is_shown | np.roll(is_shown, 1)
+    return dict(enumerate((starts.cumsum() - 1).tolist()))
 
 
 def _stacked(trace: Trace) -> tuple[pd.DataFrame, pd.Series]:
@@ -43,7 +48,8 @@ def _stacked(trace: Trace) -> tuple[pd.DataFrame, pd.Series]:
     layer are spread under those.
     """
     ends = {end: trace.edges[end].map(_columns(trace)) for end in ("key", "query")}
-    edges, heights = trace.edges.assign(y=0.0, **ends), {}
+    is_loop = trace.edges["key"] == trace.edges["query"]
+    edges, heights = trace.edges.assign(y=0.0, is_loop=is_loop, **ends), {}
     for layer, own in edges.groupby("layer"):
         weak, lanes = own.index[own.index >= LABELLED], list[set[int]]()
         floor = min(1.5, 0.2 * len(weak))
@@ -63,9 +69,9 @@ def _draw_arrow(edge: Any, ax: Axes) -> None:
     is_off = getattr(edge, "off", False)
     colour = GREY if is_off else BLUE if edge.effect >= 0 else ORANGE
     look: Any = {"color": colour, "alpha": 1 if is_named else 0.35}
-    if edge.key == edge.query:  # a token that reads itself is a ring
+    if edge.is_loop:  # a token that reads itself is a ring
         ax.plot(edge.key, edge.y, "o", ms=4 + width, mew=width / 2, mfc="none", **look)
-    else:
+    elif edge.key != edge.query:  # unless both are among the tokens that are left out
         ax.plot(edge.key, edge.y, "o", markersize=width + 2, **look)
         look |= {"linewidth": width, "linestyle": "-" if edge.open else (0, (2, 1.5))}
         look |= {"arrowstyle": f"-|>,head_length={4 + width},head_width={1.5 + width / 2}"}
@@ -104,6 +110,7 @@ def _draw_links(links: pd.DataFrame, edges: pd.DataFrame, ax: Axes) -> None:
 
 def _label_tokens(trace: Trace, ax: Axes) -> None:
     pairs, columns = list(zip(trace.tokens, trace.corrupt_tokens, strict=True)), _columns(trace)
+    columns = {at: columns[at] for at in _shown(trace)}
     labels = [a.strip() or repr(a) if a == b else f"{a.strip()} / {b.strip()}" for a, b in pairs]
     labels[0] = "(start)" if re.fullmatch("<.+>", labels[0]) else labels[0]
     width, is_cut = max(columns.values()) + 1, len(columns) < len(pairs)

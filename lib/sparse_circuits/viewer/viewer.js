@@ -31,6 +31,8 @@ const percent = (x) => `${(100 * x).toFixed(Math.abs(x) < 0.1 ? 1 : 0)}%`;
 const headOf = (edge) => `${edge.layer}.${edge.head}`;
 const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/\p{Cc}/gu, "�");
 const bare = (text) => visible(text).trim() || "␣";
+const clipped = (text, most) =>
+  [...text].length > most ? `${[...text].slice(0, most - 1).join("")}…` : text;
 const word = (text) => make("bdi.word", {}, bare(text));
 
 function rowsOf(columns) {
@@ -61,7 +63,7 @@ function columnsOf(panel, named) {
   return { positions, column };
 }
 
-function layOut(panel, labelled, room) {
+function layOut(panel, labelled, room, pitch = LANE) {
   const isNamed = (edge) => edge.row < labelled || edge.off;
   const { positions, column } = columnsOf(panel, panel.edges.filter(isNamed));
   const step = Math.max(15, (room - MARGIN.left - MARGIN.right) / (positions.length - 0.5));
@@ -78,13 +80,13 @@ function layOut(panel, labelled, room) {
       let lane = lanes.findIndex((taken) => taken.every(([a, b]) => b < span[0] || a > span[1]));
       if (lane < 0) lane = lanes.push([]) - 1;
       lanes[lane].push(span);
-      y.set(edge.row, top + LANE * (lane + 0.5));
+      y.set(edge.row, top + pitch * (lane + 0.5));
     }
     const weak = own.filter((edge) => !isNamed(edge));
-    const floor = Math.min(LANE, 2 * weak.length);
-    const start = top + LANE * lanes.length;
+    const floor = Math.min(pitch, 2 * weak.length);
+    const start = top + pitch * lanes.length;
     weak.forEach((edge, n) => y.set(edge.row, start + (floor * (n + 0.5)) / weak.length));
-    const height = Math.max(LANE, LANE * lanes.length + floor);
+    const height = Math.max(pitch, pitch * lanes.length + floor);
     bands.push({ layer, top, height });
     top += height;
   }
@@ -101,7 +103,7 @@ function drawAxes(panel, { positions, xOf, bands, width, bottom }) {
     make("text.layer", { x: 18, y: top + height / 2 }, `${layer}`),
   ]);
   const tokens = positions.map((at, index) => {
-    const text = at === null ? "…" : tokenAt(panel, at).slice(0, isCut ? 9 : 13);
+    const text = at === null ? "…" : clipped(tokenAt(panel, at), 11);
     const transform = `translate(${xOf(index) + 3} ${bottom + 9}) rotate(-55)`;
     const differs = at !== null && panel.tokens[at] !== panel.corrupt_tokens[at];
     return [
@@ -125,14 +127,16 @@ function drawEdge(panel, edge, layout, onclick) {
   const [from, to, y] = [layout.x(edge.key), layout.x(edge.query), layout.y.get(edge.row)];
   const size = 1 + 4.5 * Math.min(1, Math.abs(edge.effect)) ** 0.6;
   const tip = 2.5 + size / 2;
-  const shape = from === to
+  const shape = edge.key === edge.query
     ? [make("circle.line", { cx: to, cy: y, r: tip + 0.5, "stroke-width": 0.6 + size / 3 })]
+    : from === to // both ends are among the tokens that are left out
+    ? [make("circle.end", { cx: to, cy: y, r: 1.5 })]
     : [
       make("path.line", { d: `M${from} ${y}H${to - 2 * tip + 1}`, "stroke-width": size }),
       make("circle.end", { cx: from, cy: y, r: 1 + size / 2 }),
       make("path.end", { d: `M${to} ${y}l${-2 * tip} ${-tip}v${2 * tip}z` }),
     ];
-  const said = edge.off ? " ✕ off" : edge.says && ` “${edge.says.split(", ")[0].slice(0, 7)}”`;
+  const said = edge.off ? " ✕ off" : edge.says && ` “${clipped(edge.says.split(", ")[0], 7)}”`;
   const isNamed = layout.isNamed(edge);
   const reach = isNamed ? LANE : 4;
   const kinds = [
@@ -316,8 +320,7 @@ export function mount(element, actions = null) {
     value: state.labelled,
     oninput() {
       state.labelled = Number(slider.value);
-      state.panels.forEach(drawPanel);
-      highlight();
+      drawPanels();
     },
   });
   const controls = make(
@@ -360,8 +363,19 @@ export function mount(element, actions = null) {
     event.stopPropagation();
   }
 
-  function drawPanel(panel) {
-    const layout = panel.layout = layOut(panel, state.labelled, panel.frame.clientWidth - 2);
+  // A small trace is spread out, towards the height of the tallest.
+  function drawPanels() {
+    const fit = (panel, pitch) => layOut(panel, state.labelled, panel.frame.clientWidth - 2, pitch);
+    const heights = state.panels.map((panel) => fit(panel).bottom);
+    const wanted = Math.min(540, Math.max(300, ...heights));
+    state.panels.forEach((panel, n) => {
+      panel.layout = fit(panel, LANE * Math.max(1, wanted / heights[n]));
+      drawPanel(panel, panel.layout);
+    });
+    highlight();
+  }
+
+  function drawPanel(panel, layout) {
     panel.nodes = panel.edges.map((edge) =>
       drawEdge(panel, edge, layout, (event) => {
         event.stopPropagation();
@@ -370,7 +384,10 @@ export function mount(element, actions = null) {
       })
     );
     panel.linkLayer = make("g");
-    const size = { width: layout.width, height: layout.bottom + MARGIN.bottom };
+    const size = {
+      width: layout.width,
+      height: layout.bottom + MARGIN.bottom + (layout.positions.includes(null) ? 26 : 0),
+    };
     const layers = [drawAxes(panel, layout), panel.linkLayer, panel.nodes.toReversed()];
     fill(panel.frame, make("svg", { ...size, onclick: () => select(panel, null) }, layers));
     panel.frame.scrollLeft = panel.frame.scrollWidth;
@@ -471,17 +488,16 @@ export function mount(element, actions = null) {
     );
     const twin = visible(first.corrupt_tokens.slice(1).join(""));
     fill(header.lastChild, tokens, first.has_twin && make("div.note", {}, `Its twin: ${twin}`));
+    header.lastChild.scrollTop = header.lastChild.scrollHeight;
     fill(stage, state.panels.map(section));
-    state.panels.forEach(drawPanel);
-    highlight();
+    drawPanels();
     state.panels.find(({ side }) => side === focused)?.frame.focus({ preventScroll: true });
   }
 
   let width = 0;
   new ResizeObserver(() => {
     if (Math.abs(width - (width = stage.clientWidth)) < 1) return;
-    state.panels.forEach(drawPanel);
-    highlight();
+    drawPanels();
   }).observe(stage);
 
   return {
