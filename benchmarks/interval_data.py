@@ -1,6 +1,6 @@
 """Each single prompt's results on 128 prompts of the GPT-2 tasks, for `intervals.py` to draw from.
 
-It takes several hours on one core, mostly for the traces, and resumes from its cache. Name parts to run only those.
+It takes hours on one core, and resumes from its cache. Name parts to run only those.
 """
 
 import sys

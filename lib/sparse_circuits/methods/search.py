@@ -113,7 +113,7 @@ class Search:
         spare, chunk = weakest[alone <= 1], max(1, len(live) // 8)
         for _ in bar(range(self.effort // 2), "Trimming and testing", leave=False):
             if not len(spare):
-                break
+                continue  # so that the bar ends
             rest, others = live[~np.isin(live, spare[:chunk])], [ALONE, *draws(self.rng)]
             if self.misfits([rest] * len(others), others).max() <= AIM:
                 live, spare = rest, spare[chunk:]

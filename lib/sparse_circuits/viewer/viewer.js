@@ -449,8 +449,8 @@ export function mount(element, actions = null) {
       make(
         "div.tops",
         {},
-        predictions(isCut ? "Whole model, less those off" : "Whole model", panel.top.whole),
-        predictions(isCut ? "Only the trace, less those off" : "Only the trace", panel.top.trace),
+        predictions(isCut ? "All that are on" : "Whole model", panel.top.whole),
+        predictions(isCut ? "Rest of the trace" : "Only the trace", panel.top.trace),
       ),
       panel.frame,
     );
