@@ -38,8 +38,9 @@ lab: $(READY)  ## the interactive explorer
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks/explore.ipynb
 
 bench: $(READY)  ## timings, into benchmarks/results/; run it on an idle machine
+	$(BIN)/python benchmarks/patching.py
+	$(BIN)/python benchmarks/rounding.py
 	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/first_call.py
 	$(BIN)/python benchmarks/edges.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/scaling.py

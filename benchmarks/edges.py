@@ -22,7 +22,7 @@ from sparse_circuits.methods.edges import wiring_of
 from sparse_circuits.methods.experiment import Experiment
 from timing import against_peak, ioi_of_length, save
 
-MODEL = sc.load_model("gpt2")
+MODEL = sc.load_model("gpt2", precision="exact")
 PASS = MODEL.flops_per_token  # for one token, as are the next
 MIXING = 2 * wiring_of(MODEL.network).size * MODEL.network.width  # one product for each edge
 EAP_IG = (2 + 2 * STEPS) * PASS + MIXING

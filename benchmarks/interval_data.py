@@ -1,6 +1,6 @@
 """Each single prompt's results on 128 prompts of the GPT-2 tasks, for `intervals.py` to draw from.
 
-It takes hours on one core, and resumes from its cache. Name parts to run only those.
+It takes about an hour on one core, and resumes from its cache. Name parts to run only those.
 """
 
 import sys
@@ -18,7 +18,7 @@ PROMPTS, GRID, CACHE = 128, 32, "runs/cache"
 TASKS = ["greater-than", "ioi"]
 MASS_POINTS = 160  # of each curve, on a geometric grid, which keeps the file small
 
-dense = sc.load_model("gpt2")
+dense = sc.load_model("gpt2", precision="exact")
 models = {"dense": dense, "sparse": sc.load_model("sparse-gpt2", base=dense)}
 tasks = {name: sc.load_task(name, dense, PROMPTS) for name in TASKS}
 Arrays = dict[str, np.ndarray]
@@ -42,11 +42,7 @@ def mass(model: Model, task: Task) -> Arrays:
     return found
 
 
-def traces(model: Model, task: Task) -> Arrays:
-    return {"traces/sizes": sc.trace(model, task, cache=CACHE).sizes}
-
-
-for part in (heads, mass, traces):
+for part in (heads, mass):
     if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
         tensors = {
             f"{name}/{side}/{key}": torch.tensor(values, dtype=torch.float32)

@@ -2,13 +2,16 @@
 
 The 128 prompts of each task, from `interval_data.py`, stand for all prompts. Each trial draws some
 of them with replacement, and asks whether its interval holds the value of all 128. A plain
-percentile bootstrap of the first crossing, on the same draws, is the yardstick for width.
+percentile bootstrap of the first crossing, on the same draws, is the yardstick for width. Trace
+sizes are drawn in the same way from the fewer prompts of the `mechanism` figure.
 """
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sparse_circuits.curves import (
     FEWEST_PROMPTS,
@@ -22,7 +25,7 @@ from sparse_circuits.files import read_tensors, write_json
 from timing import RESULTS
 
 TRIALS, SEED, SIZES = 1000, 0, (FEWEST_PROMPTS, 32)
-TASKS, SIDES = ("greater-than", "ioi"), ("dense", "sparse")
+SIDES = ("dense", "sparse")
 Estimate = Callable[[np.ndarray], tuple[float, float, float]]  # prompts -> value, low and high
 Panel = tuple[str, str, int, Estimate, Estimate]  # kind, name, prompts, ours, the plain one
 
@@ -69,9 +72,9 @@ def panels() -> Iterator[Panel]:
             curves = [tuple(data[f"{task}/{s}/{name}/{k}"] for k in ("x", "sums")) for s in SIDES]
             unit = "heads" if part == "heads" else name.removeprefix("mass, ")
             yield kind, f"{task}, {name}", len(curves[0][1]), *curve_estimates(unit, curves)
-    data = stored("traces")
-    for task in TASKS:
-        logs = np.log([data[f"{task}/{side}/traces/sizes"] for side in SIDES])
+    sizes = pd.read_csv(Path(__file__).parents[1] / "figures" / "mechanism.csv")
+    for task, rows in sizes.groupby("task", sort=False):
+        logs = np.log([own["size"] for _, own in rows.groupby("model", sort=False)])
         dense, sparse = logs[:, np.isfinite(logs).all(0)]
         for name, values in (("dense", dense), ("sparse", sparse), ("ratio", dense - sparse)):
             yield "trace sizes", f"{task}, {name}", len(values), *size_estimates(values)

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
-from transformer_lens import patching
 
 from sparse_circuits.tasks.task import Pair, stack_pairs
 
@@ -39,34 +37,3 @@ class Peer:
 
         runs = [self._run([(self.names[i], functools.partial(patch, head=h))]) for i, h in heads]
         return np.stack(runs, 1) - self._run([])[:, None]
-
-    def own_function(self, heads: Sequence[tuple[int, int]]) -> np.ndarray:
-        """The same, through TransformerLens's patching module."""
-        runs = []
-
-        def keep(logits: Tensor) -> Tensor:
-            runs.append(self.metric(logits).cpu().numpy())
-            return torch.zeros(())
-
-        patching.generic_activation_patch(
-            self.bridge,
-            self.clean,
-            self.cache,
-            keep,
-            patching.layer_head_vector_patch_setter,
-            "z",
-            index_df=pd.DataFrame(heads, columns=["layer", "head"]),
-        )
-        return np.stack(runs, 1) - self._run([])[:, None]
-
-    def curve(self, ranks: np.ndarray) -> np.ndarray:
-        """m_k [prompt, k], for `ranks` [prompt, layer, head]."""
-        on_device = torch.tensor(ranks, device=self.clean.device)
-
-        def patch(z: Tensor, hook: Any, k: int) -> Tensor:
-            return torch.where(
-                on_device[:, hook.layer(), None, :, None] >= k, self.cache[hook.name], z
-            )
-
-        hooks = (functools.partial(patch, k=k) for k in range(ranks[0].size + 1))
-        return np.stack([self._run([(name, hook) for name in self.names]) for hook in hooks], 1)

@@ -20,7 +20,7 @@ JOBS = {
 
 
 def run(job: str, count: int) -> dict[str, float]:
-    model = sc.load_model("gpt2", device="cpu")
+    model = sc.load_model("gpt2", device="cpu", precision="exact")
     task = JOBS[job][0]
     given = sc.load_task(task, model, n=count) if task else [(6, head) for head in range(count)]
     loaded = psutil.Process().memory_info().rss

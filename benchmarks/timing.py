@@ -59,13 +59,6 @@ def ioi_of_length(model: Any, tokens: int, count: int) -> Any:
     return replace(task, pairs=tuple(pairs))
 
 
-def swap_subject(ioi: Any, model: Any) -> Any:
-    """The same clean prompts. A corrupt one keeps both names, and makes the other the subject."""
-    swapped = sc.load_task("ioi", model, n=30 * len(ioi), corruption="subject swapped")
-    clean = {pair.clean for pair in ioi.pairs}
-    return replace(swapped, pairs=tuple(pair for pair in swapped.pairs if pair.clean in clean))
-
-
 def save(name: str, device: torch.device, rows: dict[str, Any]) -> None:
     record = {"version": 1, "hardware": device_name(device), "packages": package_versions()}
     write_json(RESULTS / f"{name}.json", record | rows)

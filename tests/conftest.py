@@ -41,7 +41,7 @@ def _random_models_may_fail_their_tasks():
 
 @pytest.fixture(scope="session")
 def gpt2():
-    return sc.load_model("gpt2", device="cpu")
+    return sc.load_model("gpt2", device="cpu", precision="exact")
 
 
 @pytest.fixture(scope="session")

@@ -88,18 +88,6 @@ def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family,
     assert all(output.is_meta for output in outputs)
 
 
-def test_analyses_take_bfloat16_weights():
-    exact, rounded = (tiny.load("llama", dtype=dtype) for dtype in ("float32", "bfloat16"))
-    task = tiny.task(exact)
-    for analyse in (
-        lambda model: sc.patch_heads(model, task).values,
-        lambda model: sc.attribute_edges(model, task).scores,
-        lambda model: sc.head_statistics(model)["output_space"],
-        lambda model: sc.mediation(model, [tiny.ROWS[0][0]]).heads.mean,
-    ):
-        assert np.corrcoef(np.ravel(analyse(exact)), np.ravel(analyse(rounded)))[0, 1] > 0.95
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_training_works_in_mixed_precision(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr("sparse_circuits.train.data.has_fast_bf16", lambda device: True)
@@ -163,12 +151,6 @@ def test_pythias_ungated_student_equals_its_exact_teacher(monkeypatch):
         x.log_softmax(-1) for x in (student.unembed(student.hidden(ids)), model.logits(ids))
     )
     assert (theirs.exp() * (theirs - ours)).sum(-1).mean() < 5e-3
-
-
-def test_bfloat16_logits_are_not_rounded():
-    model, ids = tiny.load(dtype="bfloat16"), torch.arange(5, 20)[None]
-    exact = model.network.hidden(ids).float() @ model.network.unembedding.float().T
-    torch.testing.assert_close(model.logits(ids), exact)
 
 
 @pytest.mark.parametrize("layers", [1, 2])
@@ -247,7 +229,7 @@ def test_the_doctor_passes_on_a_bare_image():
     )
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     table = subprocess.check_output([sys.executable, "-c", program], env=offline, text=True)
-    assert (table.count("ok (error"), table.count("skipped: no")) == (28, 2)
+    assert (table.count("ok (error"), table.count("skipped: no")) == (30, 2)
     assert "error 0e+00" not in table.splitlines()[1]  # float32 is not compared with itself
 
 
@@ -270,4 +252,4 @@ def test_the_whole_doctor_passes(processes):
     table = subprocess.check_output(
         [*tiny.launcher(processes), "doctor", "--device", "cpu"], text=True
     )
-    assert table.count("ok (error") == 30
+    assert table.count("ok (error") == 32

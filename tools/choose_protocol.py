@@ -21,7 +21,7 @@ PROMPTS, GRID = 32, 24
 
 
 def main() -> None:
-    dense, rows = sc.load_model("gpt2"), []
+    dense, rows = sc.load_model("gpt2", precision="exact"), []
 
     def needed(name: str, ablation: str, metric: str | None = None) -> int:
         task = sc.load_task(name, dense, PROMPTS, metric=metric)

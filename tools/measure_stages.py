@@ -18,7 +18,7 @@ parser.add_argument("--out", required=True, help="the CSV file to write")
 parser.add_argument("--cache", default="runs/cache")
 args = parser.parse_args()
 
-dense, rows = sc.load_model(args.dense), []
+dense, rows = sc.load_model(args.dense, precision="exact"), []
 dense_loss = sc.measure(dense, args.held_out, cache=args.cache).loss
 for folder in args.stages:
     sparse = sc.load_model(folder, base=dense)

@@ -269,36 +269,41 @@ def _hardware(records: Iterable[dict[str, Any]]) -> str:
 
 
 def speed() -> Rows:
-    records = [_benchmark(name) for name in ("patching", "heads", "training")]
-    patching, heads, training = records
-    jobs = {
-        "patching all heads, `ioi`": patching.get("ioi"),
-        "the same, subject swapped": patching.get("subject_swapped"),
-        "the same, `ioi` on `sparse-gpt2-early`": patching.get("sparse"),
-        "the explained-effect curve, `ioi`": patching.get("curve"),
-        "statistics of one head": heads,
-        "a training step on ten rows of 64 tokens": training,
-    }
+    heads, training = records = [_benchmark(name) for name in ("heads", "training")]
+    jobs = {"statistics of one head": heads, "a training step on ten rows of 64 tokens": training}
     return _times(records, jobs)
 
 
-def first_call() -> Rows:
-    record = _benchmark("first_call")
+def patching() -> Rows:
+    record = _benchmark("patching")
     jobs = {
-        "patching all heads, `ioi`": record["ioi"],
-        "the same, subject swapped": record["subject_swapped"],
-        "the same, `ioi` on `sparse-gpt2-early`": record["sparse"],
+        "dense": "all heads of GPT-2, 20 prompts",
+        "sparse": "the same in `sparse-gpt2`",
+        "dense_curve": "GPT-2's explained effect with `grid=32`, 5 prompts",
+        "sparse_curve": "the same in `sparse-gpt2`",
     }
-    return _times([record], jobs)
+    yield [f"seconds on {record['hardware']}", "TransformerLens", "exact", "fast"]
+    for name, job in jobs.items():
+        peer, ours = record[name].get("peer"), (record[name][key] for key in ("exact", "fast"))
+        cells = (f"{time:.1f}" + (f" ({peer / time:.1f}x)" if peer else "") for time in ours)
+        yield [job, f"{peer:.1f}" if peer else "", *cells]
 
 
-def speed_up() -> Rows:
-    record = _benchmark("first_call")
-    ours, less = record["ioi"], record["less_arithmetic"]
-    kernel = record.get("default_kernel", ours)["seconds"] / ours["seconds"]
-    factors = [ours["speedup"], less, kernel, ours["speedup"] / less / kernel]
-    yield ["speed-up", "from less arithmetic", "from the packed kernel", "from all else"]
-    yield [f"{factor:.2f}x" for factor in factors]
+def kernels() -> Rows:
+    yield ["without", "exact patching takes"]
+    for name, factor in _benchmark("patching")["kernels"].items():
+        yield [name, f"{factor:.2f} times as long"]
+
+
+def rounding() -> Rows:
+    yield [
+        "error in head effects, and in the curve",
+        "float32, fast",
+        "bfloat16, fast",
+        "bfloat16, exact",
+    ]
+    for model, rows in pd.DataFrame(_benchmark("rounding")["rows"]).groupby("model", sort=False):
+        yield [str(model), *(f"{row.effects:.2%}, {row.curve:.3f}" for row in rows.itertuples())]
 
 
 def edge_speed() -> Rows:
@@ -395,6 +400,19 @@ def coverage() -> Rows:
         shares = own["coverage"].mean(), own["coverage"].min(), own["plain_coverage"].mean()
         widest = (own["log_width"] / own["plain_log_width"]).max()
         yield [kind, str(prompts), *(f"{share:.1%}" for share in shares), f"{widest:.2f}"]
+
+
+def all_prompts() -> Rows:
+    yield ["GPT-2 over sparse GPT-2, on 128 prompts", "Greater Than", "IOI"]
+    found = _benchmark("intervals")["all_prompts"]
+    names = {
+        "heads, mean": "heads, under the mean ablation",
+        "heads, corrupt": "heads, under the corrupt ablation",
+        "mass, attention edges": "attention edges that carry a link",
+        "mass, heads": "heads that carry a link",
+    }
+    for key, name in names.items():
+        yield [name, *(with_interval(*found[f"{task}, {key}"]) for task in ("greater-than", "ioi"))]
 
 
 def scaling() -> Rows:

@@ -20,7 +20,7 @@ from sparse_circuits.curves import Comparison, Curve, interval_of, weights
 from sparse_circuits.files import checksum, read_json
 from sparse_circuits.model.load import load_pair
 from sparse_circuits.model.sources import ADAPTERS, adapter_folder, base_of
-from sparse_circuits.notebook.prose import price
+from sparse_circuits.notebook.prose import measured_price
 from sparse_circuits.notebook.publish import DEFINITIONS, read_record
 from sparse_circuits.tasks.read import load_tasks
 
@@ -62,7 +62,10 @@ class Figure:
     def models(self, prefix: str = "") -> Any:
         names = self.given[f"{prefix}dense"], self.given[f"{prefix}sparse"]
         return load_pair(
-            *names, dtype=self.given.get("dtype"), context=self.given.get("context") or None
+            *names,
+            precision="exact",
+            dtype=self.given.get("dtype"),
+            context=self.given.get("context") or None,
         )
 
 
@@ -162,7 +165,7 @@ def explained_effect(figure: Figure, rng: np.random.Generator) -> Iterator[Check
     has_curves = "mean" not in ablation or figure.follows("a fresh prompt of each curve", "mean")
     for prefix in ("", "second_") if given["second_dense"] else ("",):
         models = figure.models(prefix)
-        cost = price(*models, None)
+        cost = measured_price(*models, None)
         protocol = given.get("metric", ""), given.get("corruption", "")
         names, n = given[f"{prefix}tasks"], given[f"{prefix}n_prompts"]
         for task in load_tasks(names, models[0], n, given["seed"], *protocol):

@@ -133,7 +133,7 @@ def _compare(args: argparse.Namespace) -> None:
     validated(Share, args.threshold, "--threshold")
     folder = _prepare_output(args, "explained_effect")
     cache = args.cache or folder / "cache"
-    models = load_pair(args.model_a, args.model_b, **_loading(args))
+    models = load_pair(args.model_a, args.model_b, precision=args.precision, **_loading(args))
     names = ("threshold", "ranking", "ablation", "grid", "seed", "force")
     options = {name: getattr(args, name) for name in names}
     result = compare(*models, _task(args, models[0]), cache=cache, **options)
@@ -188,9 +188,10 @@ def _doctor(args: argparse.Namespace) -> None:
     table, is_healthy = doctor.examine(args.device)
     if ranks.is_first():
         print(table.to_string())
-    if args.time:
-        seconds = doctor.time_patching(args.time, args.device)
-        say(f"Patching every head of a random {args.time} model: {seconds:.2f} seconds a prompt.")
+    for precision in ("exact", "fast") if args.time else ():
+        seconds = doctor.time_patching(args.time, args.device, precision)
+        job = f"Patching every head of a random {args.time} model, {precision}"
+        say(f"{job}: {seconds:.2f} seconds a prompt.")
     if not is_healthy:
         raise InputError("Some checks failed. Use --device cpu, or a dtype whose checks all pass.")
 
@@ -284,6 +285,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ranking", default="per-prompt", help="per-prompt, signed, iterative, random or gradient")
     add("--ablation", default="corrupt", help="corrupt, mean, position-mean or zero")
     add("--grid", type=int, help="evaluate about this many k, then refine the crossing")
+    add("--precision", default="auto", help="fast, exact, or auto for fast where that pays")
     add("--no-loss", action="store_true", help="skip measuring the models' density and loss")
 
     add = command(_trace, "draw the attention edges that explain one prediction", using)

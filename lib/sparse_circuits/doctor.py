@@ -29,7 +29,7 @@ from .methods.experiment import Experiment
 from .methods.learned import mask_gradient
 from .model.model import Model
 from .model.sources import KNOWN
-from .runtime import has_fast_bf16, pick_device
+from .runtime import pick_device
 from .tasks.task import Task
 
 WORDS = [f"w{number}" for number in range(200)]
@@ -41,7 +41,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 TIMED = {"gpt2": {"model_type": "gpt2"}, "7b": KNOWN["allenai/OLMo-7B-hf"]["sizes"]}
 # The relative error allowed. In bfloat16, rounding also tips gates, so only gross faults show.
-TOLERANCES = {"float32": 2e-3, "bfloat16": 0.5}
+TOLERANCES = {"float32": 2e-3, "bfloat16": 2e-3}
 
 
 @contextlib.contextmanager
@@ -60,7 +60,11 @@ def _random_model(device: Any, dtype: str, on: Any = "cpu", **sizes: Any) -> Mod
     with torch.device(on):
         config = transformers.AutoConfig.for_model(bos_token_id=0, eos_token_id=0, **sizes)
         hf = transformers.AutoModelForCausalLM.from_config(config)
-    return sc.load_model(hf, tokenizer=tokenizer, device=device, dtype=dtype)
+    for weights in hf.parameters():
+        if weights.ndim == 1:  # biases of 0 and gains of 1 would hide faults
+            weights.data += 0.1 * torch.randn_like(weights)
+        weights.data = weights.data.bfloat16().float()  # so that every dtype holds the same
+    return sc.load_model(hf, tokenizer=tokenizer, device=device, dtype=dtype, precision="exact")
 
 
 def _random_task(model: Model, pairs: int) -> Task:
@@ -118,6 +122,12 @@ def _edited(model: Model, task: Task) -> Any:
     return sc.run(model, pair.clean, edits).logits.cpu()
 
 
+def _fast(model: Model, task: Task) -> Any:
+    is_reference = model.network.dtype == torch.float64
+    own = model if is_reference else replace(model, precision="fast")
+    return sc.patch_heads(own, replace(task, metric="kl")).values
+
+
 class Check(NamedTuple):
     compared: str
     numbers: Callable[[Model, Task], Any]
@@ -130,6 +140,7 @@ ON_ANY = {  # these run on a dense and on a gated model
     "patch_heads": Check(
         "effects on KL", lambda m, t: sc.patch_heads(m, replace(t, metric="kl")).values
     ),
+    "fast patching": Check("the same, by differences in bfloat16", _fast),
     "patch_layers": Check("effects of MLPs", lambda m, t: sc.patch_layers(m, t[:2], "mlp").values),
     "patch_paths": Check(
         "effects through values",
@@ -151,7 +162,7 @@ ON_DENSE = {
         "head effects by its hooks", lambda m, t: sc.patch_heads(m, t[:2], plain=True).values
     ),
 }
-MIXED = 0.02  # the error allowed to training, which multiplies in bfloat16 wherever that is faster
+MIXED = {"fast patching": 0.02, "sparsify": 0.02}  # errors allowed to products in bfloat16
 NEEDS = {"to_transformer_lens": "transformer_lens"}
 
 
@@ -190,8 +201,7 @@ def examine(device: str) -> tuple[pd.DataFrame, bool]:
         if faults := [x for x in found[name, dtype] if isinstance(x, Exception)]:
             return f"FAILED: {faults[0]!r:.100}"
         worst = np.max(found[name, dtype])
-        is_mixed = name == "sparsify" and has_fast_bf16(pick_device(device))
-        allowed = max(TOLERANCES[dtype], MIXED * is_mixed)
+        allowed = MIXED.get(name, TOLERANCES[dtype])
         return f"{'ok' if worst <= allowed else 'FAILED'} (error {worst:.0e})"
 
     table = pd.DataFrame({d: {n: verdict(n, d) for n in ON_ANY | ON_DENSE} for d in TOLERANCES})
@@ -200,10 +210,11 @@ def examine(device: str) -> tuple[pd.DataFrame, bool]:
     return table, not has_failed
 
 
-def time_patching(size: str, device: str, pairs: int = 4) -> float:
+def time_patching(size: str, device: str, precision: str = "exact", pairs: int = 4) -> float:
     """Seconds for each 15-token pair, to patch every head of a random model of that size."""
     chosen = pick_device(device)
     model = _random_model(chosen, "float32", on=chosen, **TIMED[size])
+    model = replace(model, precision=precision)
     task, start = _random_task(model, pairs), time.perf_counter()
     with _quietly():
         sc.patch_heads(model, task)

@@ -108,7 +108,9 @@ def score_groups(
     def work(some: Sequence[Sequence[Pair]]) -> list[Arrays]:
         def batch(part: slice) -> tuple[Tensor, Tensor]:
             edges = CircuitEdges(experiment, some[0][part])
-            return _score_batch(edges, fractions.to(network.unembedding)), edges.run.baseline
+            return _score_batch(
+                edges, fractions.to(network.device, network.dtype)
+            ), edges.run.baseline
 
         total, baselines = np.zeros(exists.shape), []
         for scores, baseline in in_batches(batch, len(some[0]), size):

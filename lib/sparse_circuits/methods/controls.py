@@ -55,8 +55,8 @@ def _bisect(
 
 def with_threshold(dense: Model, threshold: float) -> Model:
     """Open only the attention edges whose weight exceeds `threshold`."""
-    gates = [ThresholdGate(threshold) for _ in dense.network.blocks]
-    return replace(dense, name="Untrained threshold", _network=dense.network.with_gates(gates))
+    gates = [ThresholdGate(threshold) for _ in dense.stored.blocks]
+    return replace(dense, name="Untrained threshold", _network=dense.stored.with_gates(gates))
 
 
 def threshold_control(dense: Model, density: float, cache: PathLike | None = None) -> Model:
@@ -84,14 +84,14 @@ def random_control(dense: Model, density: float, seed: Whole = 0) -> Model:
             "mask can have. Ask for a higher one."
         )
     gates = [RandomGate(chosen) for chosen in draws <= counted.kthvalue(round(wanted)).values]
-    return replace(dense, name="Random mask", _network=dense.network.with_gates(gates))
+    return replace(dense, name="Random mask", _network=dense.stored.with_gates(gates))
 
 
 def with_noise(dense: Model, scale: float, seed: int) -> Model:
     """Add Gaussian noise, `scale` times its own spread, to each linear map of the blocks."""
     hf, rng = sharing_weights(dense._hf), torch.Generator().manual_seed(seed)
     noisy = replace(dense, name="Weight noise", _hf=hf, _network=describe(hf))
-    for block in noisy.network.blocks:
+    for block in noisy.stored.blocks:
         for linear in block.maps.values():
             matrix = linear.get_parameter("weight")
             noise = torch.randn(matrix.shape, generator=rng).to(matrix)

@@ -81,7 +81,7 @@ class CircuitEdges(Parts):
         return (live := np.flatnonzero(kept[self.wiring.exists])), len(live)
 
     def masked(self, kept: np.ndarray) -> "MaskedRun":
-        return MaskedRun(self, torch.tensor(kept).to(self.run.network.unembedding))
+        return MaskedRun(self, torch.tensor(kept).to(self.run.embedded))
 
     def states(self, sets: Sets) -> Tensor:
         return torch.cat([self.masked(self.wiring.mask(live)).states() for live in sets], 1)

@@ -24,7 +24,7 @@ from torch import Tensor
 from ..cache import Arrays, as_array, map_items, stacked
 from ..checks import PathLike
 from ..errors import InputError, refuse_unless, warn
-from ..model.kernels import with_packed_weights
+from ..model.kernels import in_bfloat16, with_packed_weights
 from ..model.model import Model
 from ..model.network import EVERY, Network
 from ..model.plain import Plain
@@ -40,7 +40,9 @@ AVERAGED_TOKENS = 512  # in one batch; fixed, so that a mean's rounding never de
 
 
 class Experiment:
-    """`plain` takes the plain path. `packs` copies the weights, for speed in long work."""
+    """`plain` takes the plain path. `packs` copies the weights, for speed in long work. With
+    `may_round`, heads are patched in the model's `precision`, and otherwise exactly.
+    """
 
     def __init__(
         self,
@@ -51,6 +53,7 @@ class Experiment:
         *,
         plain: bool = False,
         packs: bool = True,
+        may_round: bool = False,
         cache: PathLike | None = None,
     ) -> None:
         check_fit(model, task)
@@ -59,7 +62,9 @@ class Experiment:
                 "denoise puts clean outputs into the corrupt run. Leave ablation= out."
             )
         self.model, self.task, self.ablation, self.cache = model, task, ablation, cache
-        self.side, self.plain, self.packs = CLEAN if direction == "noise" else CORRUPT, plain, packs
+        self.side, self.plain = CLEAN if direction == "noise" else CORRUPT, plain
+        self.rounds = may_round and model.precision == "fast" and not plain
+        self.packs = packs and not self.rounds
         self._reference: dict[object, list[tuple[int, ...]]] = defaultdict(list)  # by group
         for pair in task.reference.pairs(model) if "mean" in ablation else ():
             model.check_length(len(pair.corrupt))
@@ -75,7 +80,8 @@ class Experiment:
 
     def on(self, task: Task) -> "Experiment":
         """The same, with other prompts."""
-        return Experiment(self.model, task, self.ablation, plain=self.plain, cache=self.cache)
+        options: Any = {"plain": self.plain, "may_round": self.rounds, "cache": self.cache}
+        return Experiment(self.model, task, self.ablation, **options)
 
     @functools.cached_property
     def engine(self) -> Network | Plain:
@@ -84,9 +90,13 @@ class Experiment:
         return with_packed_weights(self.model.network, self.packs)
 
     @functools.cached_property
+    def rounded(self) -> Network | None:
+        return in_bfloat16(self.model.network) if self.rounds else None
+
+    @functools.cached_property
     def key(self) -> str:
         """For the cache: all that a result depends on, beyond the model and its own pair."""
-        parts = self.ablation, dict(self._reference), self.side, self.plain
+        parts = self.ablation, dict(self._reference), self.side, self.plain, self.rounds
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def first_changed(self, pairs: Sequence[Pair]) -> int:

@@ -109,7 +109,8 @@ def explained_effect(
     a curve even if the model cannot do the task, or its heads carry none of it.
     """
     fit_on = fitting_part(ranking, fit_on, task)
-    experiment = Experiment(model, task, ablation, plain=plain or not model.is_fast, cache=cache)
+    plain = plain or not model.is_fast
+    experiment = Experiment(model, task, ablation, plain=plain, may_round=True, cache=cache)
     check_able(model, task, force, cache)
     ranks, strength = _ranks(experiment, ranking, fit_on, seed)
     curve = sweep(

@@ -22,6 +22,7 @@ from ..model.sites import Tape
 from ..runtime import analysis, batch_size, in_batches
 from ..tasks.scores import Scores
 from ..tasks.task import CLEAN, Pair, Task
+from .differences import CleanRun
 from .experiment import AblationName, Direction, Experiment, PairRun, gradients
 from .parts import Parts, Sets
 from .replay import replay
@@ -116,16 +117,21 @@ class Heads(Nodes):
 
     unit, points, within = "heads", 10, 0.0
 
-    def __init__(self, run: PairRun, own: Tensor, donor: Tensor, index: int) -> None:
+    def __init__(
+        self, run: PairRun, own: Tensor, donor: Tensor, index: int, clean: CleanRun | None = None
+    ) -> None:
         length = len(run.pairs[index].clean)
         super().__init__(run, "z", own[:, index, :length], donor[:, index, :length], index)
-        self.shape = torch.Size(run.model.shape)
+        self.shape, self.clean = torch.Size(run.model.shape), clean
 
     @classmethod
     def record(cls, experiment: Experiment, pairs: Sequence[Pair]) -> Iterable["Heads"]:
         run = PairRun(experiment, pairs, ["z", "projections"], whole=True)
         own, donor = run.outputs("z")["z"]
-        return (cls(run, own, donor, index) for index in range(len(pairs)))
+        cleans: Sequence[CleanRun | None] = [None] * len(pairs)
+        if experiment.rounded:
+            cleans = CleanRun.of_each(run.network, experiment.rounded, run.ids[experiment.side])
+        return (cls(run, own, donor, index, clean) for index, clean in enumerate(cleans))
 
     @classmethod
     def chunk(cls, experiment: Experiment, has_extras: bool) -> int:
@@ -159,7 +165,7 @@ class Heads(Nodes):
         projections = [each.at(place) for each in run.values["projections"].values()]
         differs = (self.donor != self.own).any(-1).cpu().numpy()  # [layer, pos, head]
         given = run.ids[place], projections, self.donor, differs, self._patched(sets)
-        return replay(run.network, *given)[None]
+        return replay(run.network, *given, self.clean)[None]
 
 
 def head_effects(experiment: Experiment, method: str, by_position: bool = False) -> list[Arrays]:
@@ -210,7 +216,8 @@ def patch_heads(
     TransformerLens hooks instead of the fast path. `cache` is a folder to save and resume in.
     """
     plain = method == "exact" and (plain or not model.is_fast)
-    experiment = Experiment(model, task, ablation, direction, plain=plain, cache=cache)
+    options: Any = {"plain": plain, "may_round": method == "exact", "cache": cache}
+    experiment = Experiment(model, task, ablation, direction, **options)
     results = head_effects(experiment, method, by_position)
     values = stacked(results, "effects")
     values = values.reshape(len(task), *model.shape, *values.shape[2:])

@@ -11,6 +11,7 @@ twice, and none that cannot reach the metric:
 4. After the last layer's attention, only the last position is kept.
 
 The tree is planned on the host from the masks alone, so the loop never waits for the device.
+Given a `CleanRun`, the linear maps multiply differences from it in bfloat16.
 """
 
 import math
@@ -22,9 +23,12 @@ import torch
 from torch import Tensor
 
 from ..model.attention import Layout, Projections
+from ..model.block import Block
 from ..model.kernels import packing_pays
 from ..model.network import Network
+from ..model.sites import Sites, Tape
 from ..runtime import batch_size, in_batches
+from .differences import CleanRun
 
 # Rows that go through an MLP together. More would push its neurons out of the cache, but the
 # default kernel lays the weights out anew for each product, and so gains from fewer products.
@@ -38,6 +42,7 @@ class Level(NamedTuple):
     parent: np.ndarray  # [row after]: its state before this layer
     position: np.ndarray  # [row after]
     patched: np.ndarray  # [row after, head]
+    state: np.ndarray  # [run]: its state before this layer
 
 
 def plan(masks: np.ndarray, differs: np.ndarray) -> tuple[list[Level], np.ndarray]:
@@ -58,7 +63,7 @@ def plan(masks: np.ndarray, differs: np.ndarray) -> tuple[list[Level], np.ndarra
         if layer == masks.shape[1] - 1:
             owned[:] = positions == positions[-1]
         owner, position = owned.nonzero()
-        levels.append(Level(rows_of, state[run][owner], position, patched[run][owner]))
+        levels.append(Level(rows_of, state[run][owner], position, patched[run][owner], state[1:]))
         rows_of = np.where(owned, owned.cumsum().reshape(owned.shape) - 1, positions)
         state = child.ravel()
     return levels, state[1:]
@@ -90,32 +95,45 @@ def _replay_tree(
     donor: Tensor,
     differs: np.ndarray,
     masks: np.ndarray,
-) -> Tensor:
+    clean: CleanRun | None,
+) -> tuple[Tensor, Tensor]:
+    """Each run's last state, and whether rounding may have tipped one of its gates."""
     device, length = network.device, len(ids)
     prefix = int((differs & masks.max(0)[:, None]).nonzero()[1].min(initial=length - 1))
     levels, final_rows = plan(masks, differs[:, prefix:])
     position = torch.arange(length - prefix, device=device)
     rotations = network.rotations(prefix + position[None])
     resid = network.embed(ids[prefix:], prefix + position)  # [row, width]
+    is_doubtful, gate_logits = torch.zeros(len(masks), dtype=torch.bool, device=device), Tape()
 
-    for layer, (block, level) in enumerate(zip(network.blocks, levels, strict=True)):
-        angles = rotations[layer]
+    def block(layer: int, positions: Tensor) -> Block:
+        return clean.block(layer, prefix + positions) if clean else network.blocks[layer]
+
+    for layer, level in enumerate(levels):
+        angles, reading = rotations[layer], block(layer, position)
         rotation = angles and (angles[0][0, position], angles[1][0, position])
-        rows_of, parent, position, patched = (
+        rows_of, parent, position, patched, state = (
             torch.from_numpy(array).to(device, non_blocking=True) for array in level
         )
         start = length - 1 if layer == len(levels) - 1 else prefix  # the first query
         shared = projections[layer].at(slice(prefix))
-        z = block.attend(
-            _gather(block.project(resid, rotation), shared, rows_of, length - start),
-            Layout.causal(length, device, first_query=start),
+        layout = Layout.causal(length, device, first_query=start)
+        z = reading.attend(
+            _gather(reading.project(resid, rotation), shared, rows_of, length - start),
+            layout,
+            Sites({"gate_logits": [gate_logits]}, layer),
         )[parent, prefix + position - start]  # [row, head, d_head]
+        if clean and reading.gate:
+            is_doubtful |= clean.is_close(layer, gate_logits[layer], layout)[state]
+        gate_logits.clear()
         z = torch.where(patched[..., None], donor[layer, prefix + position], z)
         resid = _take(resid, rows_of[parent, position])
         tiles = math.ceil(len(z) / CPU_ROWS) if z.is_cpu else 1
-        for rows, heads in zip(resid.tensor_split(tiles), z.tensor_split(tiles), strict=True):
-            rows.copy_(block.finish(rows, heads))
-    return network.final_norm(resid[torch.from_numpy(final_rows).to(device)])
+        for rows, heads, at in zip(
+            *(x.tensor_split(tiles) for x in (resid, z, position)), strict=True
+        ):
+            rows.copy_(block(layer, at).finish(rows, heads))
+    return network.final_norm(resid[torch.from_numpy(final_rows).to(device)]), is_doubtful
 
 
 def replay(
@@ -125,6 +143,7 @@ def replay(
     donor: Tensor,
     differs: np.ndarray,
     masks: np.ndarray,
+    clean: CleanRun | None = None,
 ) -> Tensor:
     """The last position's normalised final state [run, width], for masks [run, layer, head].
 
@@ -137,7 +156,11 @@ def replay(
     distinct = distinct.reshape(-1, *masks.shape[1:])
 
     def work(part: slice) -> Tensor:
-        return _replay_tree(network, ids, projections, donor, differs, distinct[part])
+        given, own = (network, ids, projections, donor, differs), distinct[part]
+        states, is_doubtful = _replay_tree(*given, own, clean)
+        if clean and network.blocks[0].gate and is_doubtful.any():
+            states[is_doubtful], _ = _replay_tree(*given, own[is_doubtful.cpu().numpy()], None)
+        return states
 
     size = batch_size(network.device, 4 * len(ids) * (24 * network.width + 6 * differs[0].size))
     states = torch.cat(list(in_batches(work, len(distinct), size)))

@@ -28,7 +28,6 @@ from .messages import ALONE, AttentionEdges, Restoration
 Misfit = Callable[[Tensor, Tensor], Tensor]
 
 SHARES = (0.1, 0.3, 0.5, 0.7)  # of the other attention edges, in the draws of one round
-PASSES = 5  # times in a row that eight new draws must fit; fewer let rare failures through
 LEARNING_RATE = 1.0  # in the units of the first scores, which are minus the logarithm of a rank
 CEILING = 3.0  # a score stays within this much above the cut, so that it can still fall below
 RESTLESS = 0.25  # a gradient of either sign raises a score by this share, since that edge matters
@@ -37,6 +36,11 @@ AIM = 0.8  # the worst misfit of an update at which k stays as it is
 
 def draws(rng: np.random.Generator, rounds: int = 1) -> list[Restoration]:
     return [Restoration(share, int(rng.integers(2**62))) for share in SHARES * rounds]
+
+
+def passes_needed(size: int) -> int:
+    """Times in a row that eight new draws must fit. A larger set has more rare ways to fail."""
+    return min(12, 5 + size // 8)
 
 
 class Search:
@@ -126,7 +130,7 @@ class Search:
     def mend(self, live: np.ndarray) -> np.ndarray:
         """`live`, with what it lacks to hold."""
         passed = failures = 0
-        while passed < PASSES and len(live) < len(self.edges):
+        while passed < passes_needed(len(live)) and len(live) < len(self.edges):
             others = [*[ALONE] * (passed == 0), *draws(self.rng, 2)]
             misfits = self.misfits([live] * len(others), others)
             if misfits.max() <= 1:

@@ -87,7 +87,7 @@ class HeadReader:
     def _through_mlp(self) -> Tensor:
         result = torch.empty_like(self._raw, dtype=self.exact)
         for rows, out in zip(self._raw.split(1024), result.split(1024), strict=True):
-            out.copy_(self.network.blocks[0].mlp(rows))
+            out.copy_(self.network.blocks[0].mlp(rows.to(self.exact)))
         return result
 
     def embeddings(self, layer: int) -> Tensor:

@@ -58,7 +58,7 @@ class Updated(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.trainable:  # the numbers of the merged model, without keeping a copy of it
-            return self.update.add_to(copy.deepcopy(self.base))(x)
+            return self.update.add_to(copy.deepcopy(self.base)).to(x.dtype)(x)
         matrix, update = weight(self.base), self.update
         rows = x.flatten(0, -2).to(matrix.dtype)
         frozen_bias: Any = self.base.bias

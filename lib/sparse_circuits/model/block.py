@@ -23,10 +23,14 @@ def unchanged(x: Tensor) -> Tensor:
     return x
 
 
-def weight(linear: nn.Module) -> Tensor:
+def weight(linear: Any) -> Tensor:
     """A linear map's weight as [in, out], however the module stores it."""
-    stored = linear.get_parameter("weight")
-    return stored if isinstance(linear, Conv1D) else stored.T
+    return linear.weight if isinstance(linear, Conv1D) else linear.weight.T
+
+
+def stored_weight(linear: Any) -> Tensor:
+    """`weight` as it is stored, which is never a copy."""
+    return weight(getattr(linear, "stored", linear))
 
 
 def bias(linear: Any) -> Tensor:
@@ -166,9 +170,13 @@ class Block:
         return rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation), v
 
     @property
+    def heads(self) -> int:
+        return len(stored_weight(self.maps["out"])) // self.d_head
+
+    @property
     def kv_heads(self) -> int:
         """How many heads have keys and values of their own."""
-        return self.per_head(weight)[1].shape[-2]
+        return self.per_head(stored_weight)[1].shape[-2]
 
     @property
     def w_out(self) -> Tensor:

@@ -10,10 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..runtime import free_bytes
-from .block import weight
+from ..runtime import free_bytes, has_fast_bf16
+from .block import stored_weight, weight
 from .network import Network
 
 ROWS = 512  # the layout is chosen for products of about this many rows; any number works
@@ -74,3 +75,15 @@ def with_packed_weights(network: Network, packs: bool = True) -> Network:
     packs = packs and 4 * size <= free_bytes(network.device)
     network = network.with_maps(lambda _, __, linear: Packed(weight(linear).T, linear.bias, packs))
     return replace(network, to_logits=Packed(network.unembedding, None, packs=False))
+
+
+def in_bfloat16(network: Network) -> Network:
+    """`network` with linear maps that take and give bfloat16, and have no bias."""
+
+    def rounded(_: int, __: str, linear: Any) -> Any:
+        matrix = stored_weight(linear).T
+        if matrix.dtype == torch.bfloat16 or not (matrix.is_cpu and has_fast_bf16(matrix.device)):
+            return functools.partial(F.linear, weight=matrix.bfloat16())
+        return functools.partial(_multiply, matrix=_pack(matrix.bfloat16()))
+
+    return network.with_maps(rounded)

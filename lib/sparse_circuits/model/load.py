@@ -10,7 +10,7 @@ import transformers
 
 from ..checks import Count, Number, checked
 from ..errors import InputError
-from ..runtime import check_room, own_bars, pick_device, pick_dtype, say
+from ..runtime import check_room, free_bytes, has_fast_bf16, own_bars, pick_device, pick_dtype, say
 from .adapter import load_adapter, read_card, trained_length
 from .export import is_exported, take_gates
 from .families import describe
@@ -29,6 +29,7 @@ from .sources import (
 )
 
 PLAIN_MODULES = ("torch.nn.modules.", "transformers.", "transformers_modules.", Gate.__module__)
+NARROWEST = 512  # residual stream from which linear maps take most of the time
 NOT_CAUSAL = "is not a causal language model: its tokens read later ones. Give one like GPT-2."
 
 
@@ -41,6 +42,7 @@ def load_model(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     base: Any = None,
+    precision: Literal["auto", "fast", "exact"] = "auto",
     revision: str | None = None,
     context: Count | None = None,
     gate: Literal["paper"] | None = None,
@@ -56,6 +58,7 @@ def load_model(
     that the model takes, which for a sparse one is otherwise the length that it was trained on.
     `gate="paper"` is for plain weights that were trained with the paper's gate. It opens an
     attention edge where the score plus `gate_bias`, by default 0, is above 0.
+    `precision="fast"` patches heads by differences in bfloat16; "auto" does so where it pays.
     """
     options = {
         "tokenizer": tokenizer,
@@ -78,7 +81,26 @@ def load_model(
     if context is not None:
         loaded.check_window(context)
     say(f"Loaded {loaded.name} on {loaded.device}.")
-    return replace(loaded, context=context or loaded.context)
+    if precision == "auto" and loaded.is_sparse:  # repeating runs near a gate's edge eats the gain
+        precision = "exact"
+    chosen = _precision(loaded, precision)
+    return replace(loaded, context=context or loaded.context, precision=chosen)
+
+
+def _precision(model: Model, asked: str) -> str:
+    if not model.is_fast or model.network.dtype != torch.float32:
+        if asked == "fast":
+            raise InputError(
+                'precision="fast" is for a model on the fast path, in float32 or bfloat16. Leave '
+                "it out."
+            )
+        return "exact"
+    copy = model.flops_per_token * (model._hf.dtype == torch.float32)  # two bytes for each weight
+    if asked == "fast":
+        check_room("A copy in bfloat16", copy, model.device, 'Use precision="exact".')
+    pays = has_fast_bf16(model.device) and model.network.width >= NARROWEST
+    is_auto_fast = pays and 2 * copy <= free_bytes(model.device)
+    return asked if asked != "auto" else "fast" if is_auto_fast else "exact"
 
 
 def _base(base: Any, adapter: Path, device: Any, dtype: Any, options: dict[str, Any]) -> Model:
@@ -87,7 +109,7 @@ def _base(base: Any, adapter: Path, device: Any, dtype: Any, options: dict[str, 
         check_loaded_as(base, device, dtype)
         if options["tokenizer"] not in (None, base.tokenizer):
             raise InputError(f"{base.name} brings its own tokenizer. Leave tokenizer= out.")
-        maps = [linear for block in base.network.blocks for linear in block.maps.values()]
+        maps = [linear for block in base.stored.blocks for linear in block.maps.values()]
         needed = sum(weights.nbytes for linear in maps for weights in linear.parameters())
         check_room(f"A sparse model beside {base.name}", needed, base.device)
         hf = sharing_weights(base._hf)
@@ -101,7 +123,7 @@ def _base(base: Any, adapter: Path, device: Any, dtype: Any, options: dict[str, 
 
 
 def _adapted(given: Any, folder: Path, dense: Model) -> Model:
-    card, network = read_card(folder), load_adapter(folder, dense.network).merged(dense.network)
+    card, network = read_card(folder), load_adapter(folder, dense.stored).merged(dense.stored)
     is_namesake = KNOWN.get(dense.source, {}).get("sparse") == given
     name = f"Sparse {dense.name}" + ("" if is_namesake else f" ({folder.resolve().name})")
     context = trained_length(card)
@@ -118,7 +140,7 @@ def _gated(model: Model, gate: str | None, bias: float | None) -> Model:
         if bias is not None:
             raise InputError('gate_bias= goes with gate="paper". Give both, or neither.')
         return model
-    network = model.network
+    network = model.stored
     gates = [PaperGate(network.shape[1], network.width, float(bias or 0)) for _ in network.blocks]
     name = model.name if "sparse" in model.name.lower() else f"Sparse {model.name}"
     return replace(model, name=name, _network=network.with_gates(gates))
@@ -249,7 +271,7 @@ def _whole(
     if loaded.is_fast and not loaded.agrees_with(lambda ids: hf(ids).logits):
         loaded = replace(loaded, _network=None)
     if gates:
-        network, card = loaded.network.with_gates(gates), record["card"] or {}
+        network, card = loaded.stored.with_gates(gates), record["card"] or {}
         return replace(loaded, _network=network, card=card, context=record["context"])
     if not loaded.is_fast:
         if not loaded.is_causal():
@@ -257,4 +279,5 @@ def _whole(
         say(
             f"The fast path cannot run {name}; head patching will use TransformerLens, more slowly."
         )
+        return loaded.in_float32()
     return loaded

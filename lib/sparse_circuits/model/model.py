@@ -18,13 +18,15 @@ from torch import Tensor, nn
 
 from ..checks import Count, Number, Opaque, PathLike, Whole, checked
 from ..errors import InputError
+from ..runtime import check_room
 from . import export
 from .adapter import trained_length
 from .edits import Edit
-from .families import FAMILIES
+from .families import FAMILIES, describe
 from .network import Network, sample
 from .sites import Hooks, Tape
 from .tokens import labels
+from .widened import widened
 
 PROBE = 24  # tokens on which two forward passes are compared
 
@@ -73,6 +75,7 @@ class Model(Opaque):
     card: dict[str, Any] = field(default_factory=dict)  # how a sparse model was trained
     folder: Path | None = None  # of its adapter, which also holds the training log
     context: int | None = None  # the longest prompt that it takes, if that is not its window
+    precision: str = "exact"  # or "fast", which patches heads by differences in bfloat16
 
     def __repr__(self) -> str:
         layers, heads = self.shape
@@ -83,8 +86,14 @@ class Model(Opaque):
     def is_fast(self) -> bool:
         return self._network is not None
 
-    @property
+    @functools.cached_property
     def network(self) -> Network:
+        """For analyses, which compute in at least float32."""
+        return widened(self.stored)
+
+    @property
+    def stored(self) -> Network:
+        """The network on the model's own modules, for training and changing it."""
         if self._network is None:
             raise InputError(
                 f"{self.name} (architecture {self._hf.config.model_type!r}) is not on the fast "
@@ -299,12 +308,25 @@ class Model(Opaque):
 
     def to_transformers(self) -> Any:
         """A transformers model with the same logits, gates included, and weights of its own."""
-        return export.to_transformers(self._hf, self.network, self.name, self.card, self.context)
+        return export.to_transformers(self._hf, self.stored, self.name, self.card, self.context)
 
     @checked
     def save_pretrained(self, folder: PathLike) -> Path:
         """Write `to_transformers()` with its code, its tokenizer and a card, into a new folder."""
         return export.save(self.to_transformers(), self.tokenizer, self.bos, folder)
+
+    def in_float32(self) -> "Model":
+        """With its bfloat16 weights widened for good, as another library's forward pass needs."""
+        if self._hf.dtype != torch.bfloat16:
+            return self
+        needed = 2 * sum(weights.nbytes for weights in self._hf.parameters())
+        way_out = "Use a larger device or a smaller model."
+        check_room(f"A float32 copy of {self.name}", needed, self.device, way_out)
+        hf = sharing_weights(self._hf).float()
+        network = describe(hf) if self.is_fast else None
+        if network and self.is_sparse:
+            network = network.with_gates([block.gate for block in self.stored.blocks if block.gate])
+        return replace(self, _hf=hf, _network=network)
 
     def to_transformer_lens(self) -> Any:
         """A `TransformerBridge` with the same logits, gates included. It shares the weights."""

@@ -30,6 +30,7 @@ class Network:
     cap: float | None = None  # a soft bound on the logits
     recompute: bool = False  # keep only each layer's input for the backward pass
     to_logits: nn.Module | None = None  # a faster product with the whole unembedding
+    is_widened: bool = False  # it computes in float32, on weights in bfloat16
 
     def run(self, resid: Tensor, layout: Layout, *hooks: Hooks, layers: slice = EVERY) -> Tensor:
         """The normalised final states, from the residual stream [..., pos, width]."""
@@ -55,7 +56,7 @@ class Network:
         """Each layer's rotary angles for `positions` [batch, pos]."""
         angles: dict[object, Rotation] = {None: None}
         for rotary in filter(None, {block.rotary for block in self.blocks}):
-            cos, sin = rotary(self.tokens.weight, positions)
+            cos, sin = rotary(self.tokens.weight[:0].to(self.dtype), positions)
             angles[rotary] = cos.unsqueeze(-2), sin.unsqueeze(-2)
         return [angles[block.rotary] for block in self.blocks]
 
@@ -101,13 +102,18 @@ class Network:
         return self.unembedding.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """Of the residual stream."""
+        return torch.float32 if self.is_widened else self.tokens.weight.dtype
+
+    @property
     def width(self) -> int:
         return self.unembedding.shape[1]
 
     @property
     def shape(self) -> tuple[int, int]:
         """Layers, and heads in each."""
-        return len(self.blocks), len(self.blocks[0].w_out)
+        return len(self.blocks), self.blocks[0].heads
 
 
 FREE = -1  # in place of a token that is left to the model
@@ -148,6 +154,14 @@ def _draw(logits: Tensor, temperature: float, uniform: Tensor) -> Tensor:
     return (STRIDE * stride + torch.searchsorted(within, left))[:, 0]
 
 
+def _next_logits(network: Network, states: Tensor) -> Tensor:
+    """In training's copy, as fast as the weights allow: rounding does a sample no harm."""
+    if network.is_widened:
+        return network.unembed(states)
+    logits = F.linear(states.to(network.unembedding.dtype), network.unembedding)
+    return soft_cap(logits.float(), network.cap)
+
+
 @torch.no_grad()
 def sample(
     network: Network,
@@ -173,8 +187,7 @@ def sample(
         fresh = network.hidden(ids[:, cache.start : stop], *each, layout=layout)
         states = [*states, fresh] if is_cached else [fresh]
         cache.start = stop if is_cached else 0
-        if stop < length:  # logits as fast as the weights allow: rounding does a sample no harm
-            logits = F.linear(states[-1][:, -1].to(network.unembedding.dtype), network.unembedding)
-            drawn = _draw(soft_cap(logits.float(), network.cap), temperature, draws[stop])
+        if stop < length:
+            drawn = _draw(_next_logits(network, states[-1][:, -1]), temperature, draws[stop])
             ids[:, stop] = torch.where(ids[:, stop] == FREE, drawn, ids[:, stop])
     return ids, torch.cat(states, 1)

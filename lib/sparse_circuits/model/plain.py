@@ -18,7 +18,7 @@ from .sites import Tape
 
 class Plain:
     def __init__(self, model: Model) -> None:
-        self.model, self.device = model, model.device
+        self.model, self.device = model.in_float32(), model.device
         self.names = [f"blocks.{layer}.attn.hook_z" for layer in range(model.shape[0])]
 
     @functools.cached_property

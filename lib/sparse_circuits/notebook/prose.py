@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
+import torch
 from IPython.display import display
 
 from ..checks import PathLike
@@ -14,6 +15,7 @@ from ..files import read_data
 from ..methods.heads import EffectCurve
 from ..methods.quality import measure
 from ..model.model import Model
+from ..model.sources import ADAPTERS
 from ..runtime import show_warnings_plainly
 
 
@@ -38,21 +40,40 @@ def tell(*sentences: object) -> None:
 
 
 PUBLISHED = read_data("published.json")
+COST = ("loss", "density", "edges_per_token", "dense_loss")
+
+
+def measured_price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]:
+    before, after = (measure(model, cache=cache) for model in (dense, sparse))
+    return after.summary() | {"dense_loss": before.loss}
 
 
 def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]:
-    """What `sparse` saves and loses against `dense`, on the evaluation text, with a sentence."""
+    """What `sparse` saves and loses against `dense`, on the evaluation text, with a sentence.
+
+    A shipped model's card holds those numbers already.
+    """
     if not (dense.is_fast and sparse.is_fast):
         return {"text": f"The density and loss of {sparse.name} were not measured."}
-    before, after = (measure(model, cache=cache) for model in (dense, sparse))
+    is_shipped = sparse.folder is not None and sparse.folder.parent == ADAPTERS
+    is_as_measured = {m.stored.dtype for m in (dense, sparse)} == {torch.float32}
+    is_its_base = not dense.is_sparse and (dense.source, dense.revision) == (
+        sparse.source,
+        sparse.revision,
+    )
+    if is_shipped and is_as_measured and is_its_base:
+        cost = {name: sparse.card["quality"][name] for name in COST}
+    else:
+        cost = measured_price(dense, sparse, cache)
+    loss, before = cost["loss"], cost["dense_loss"]
     gate = f"{sparse.card['gate']} gate, " if sparse.card else ""
     rehearsed = ", ".join(sparse.card.get("rehearsed", [])) or "nothing"
     text = (
-        f"{sparse.name}: {gate}density {after.density:.2%}, loss {after.loss:.2f} against "
-        f"{before.loss:.2f} nats ({after.loss - before.loss:+.2f})"
+        f"{sparse.name}: {gate}density {cost['density']:.2%}, loss {loss:.2f} against "
+        f"{before:.2f} nats ({loss - before:+.2f})"
         + (f"; rehearsed: {rehearsed}." if sparse.card else ".")
     )
-    return after.summary() | {"dense_loss": before.loss, "text": text}
+    return cost | {"text": text}
 
 
 def bands(results: Sequence[Comparison[Any]]) -> str:

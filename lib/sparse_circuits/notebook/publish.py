@@ -63,6 +63,7 @@ def provenance(model: Model) -> dict[str, Any]:
         "source": source,
         "revision": model.revision,
         "adapter_sha256": model.card.get("sha256"),
+        "precision": model.precision,
         "hardware": device_name(model.device),
     }
 

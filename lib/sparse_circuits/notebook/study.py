@@ -35,6 +35,7 @@ DEFAULTS = {
     "cache": None,
     "device": "auto",
     "dtype": "float32",
+    "precision": "auto",
     "context": 0,
     "force": False,
     "seed": 0,
@@ -87,7 +88,7 @@ class Study:
 
     def load(self, model: str, sparse: str | None = None) -> Any:
         """A model, or a pair that shares a tokenizer, on the notebook's device and dtype."""
-        options = {"device": self["device"], "dtype": self["dtype"]}
+        options = {name: self[name] for name in ("device", "dtype", "precision")}
         options["context"] = self["context"] or None
         models = load_pair(model, sparse, **options) if sparse else [load_model(model, **options)]
         for name, loaded in zip(filter(None, (model, sparse)), models, strict=True):

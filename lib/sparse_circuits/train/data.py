@@ -49,7 +49,7 @@ def working_copy(model: Model) -> Network:
     model such as Pythia whose predictions their rounding would change. The unembedding is centred
     first: that changes no probability, and GPT-2's logits, near -100, would be rounded to halves.
     """
-    exact, unembedding = model.network, model.network.unembedding
+    exact, unembedding = model.stored, model.stored.unembedding
     has_room = 2 * sum(p.nbytes for p in model._hf.parameters()) < free_bytes(exact.device)
     if not (has_fast_bf16(exact.device) and unembedding.dtype == torch.float32 and has_room):
         return exact
@@ -240,7 +240,7 @@ class Batches:
                 self.pool |= self._gather(index, kind)
             if ranks.is_first():
                 write_tensors(self.file, self.pool, index=index)
-        vocab = len(self.model.network.unembedding)
+        vocab = len(self.model.stored.unembedding)
         ids = torch.cat([self.pool[kind.prefix + "ids"].flatten() for kind in self.kinds])
         counts = ids.clamp(min=0).bincount(minlength=vocab)
         self.index, self.common = index, counts.argsort(descending=True, stable=True)[:COMMON]

@@ -105,7 +105,7 @@ def train_stage(
     check_recipe(dense, recipe)
     if not (folder / CARD).exists():
         _check_memory(dense, recipe, options)
-    folder, network = writable_folder(folder), dense.network
+    folder, network = writable_folder(folder), dense.stored
     texts = None if validation is None else list(read_texts(validation))
 
     adapter = Adapter(network, recipe.gate, recipe.gate_bias, recipe.rank, recipe.seed)
@@ -157,7 +157,7 @@ def check_recipe(dense: Model, recipe: Recipe) -> None:
     if recipe.batch < ranks.world()[1]:
         raise InputError("There are more processes than rows in a batch. Raise batch.")
     tokens = min(recipe.pool, math.ceil(recipe.steps / recipe.passes)) * sum(recipe.lengths)
-    needed = POOL_BYTES * tokens * dense.network.width
+    needed = POOL_BYTES * tokens * dense.stored.width
     check_room("A pool of text", needed, torch.device("cpu"), "Lower pool or batch.")
 
 
@@ -201,7 +201,7 @@ def _announce(dense: Model, batches: Batches, done: int) -> None:
 
 def _view(dense: Model, adapter: Adapter) -> Model:
     """The sparse model, for measuring. It holds no second copy of the weights."""
-    network = adapter.attached(dense.network, trainable=False)
+    network = adapter.attached(dense.stored, trainable=False)
     return replace(dense, name=f"Sparse {dense.name}", _network=network, context=None)
 
 
@@ -218,7 +218,7 @@ def by_position(dense: Model, sparse: Model, texts: list[str] | None) -> list[di
 def _complete_card(dense: Model, folder: Path, texts: list[str] | None) -> None:
     """Measure the saved adapter: on text, and on rehearsed tasks' prompts that no figure uses."""
     card = read_card(folder)
-    sparse = replace(_view(dense, load_adapter(folder, dense.network)), card=card)
+    sparse = replace(_view(dense, load_adapter(folder, dense.stored)), card=card)
     quality: dict[str, Any] = measure(sparse, texts).summary()
     quality["dense_loss"] = measure(dense, texts).loss
     quality["text"] = "the shipped evaluation text" if texts is None else "the user's"
@@ -260,7 +260,7 @@ def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Or
         "base": {
             "source": dense.source or "base",
             "revision": dense.revision,
-            "fingerprint": base_fingerprint(dense.network),
+            "fingerprint": base_fingerprint(dense.stored),
         },
         "gate": recipe.gate,
         "gate_bias": recipe.gate_bias,
