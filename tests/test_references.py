@@ -142,6 +142,15 @@ def test_the_readme_intervention_weakens_the_answer():
     assert after[mary] < before[mary]
 
 
+@pytest.mark.slow
+def test_the_guide_to_traces_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made = {}
+    exec("\n".join(examples("docs/traces.md")), made)
+    assert made["contrast"].answer == "' Mary' over ' John'"
+    assert (tmp_path / "trace.html").stat().st_size < 500_000
+
+
 def test_the_guide_to_interventions_runs():
     made = {}
     exec("\n".join(examples("docs/interventions.md")), made)

@@ -52,7 +52,7 @@ def decoy(
     cache: PathLike | None = None,
 ) -> pd.DataFrame:
     """A row for each trace: the token, and whether it won `alone`, and in all eight `restored`."""
-    given = [traces] if isinstance(traces, Trace) else getattr(traces, "each", traces)
+    given: Any = [traces] if isinstance(traces, Trace) else getattr(traces, "each", traces)
     found = [trace for trace in given if trace is not None and len(trace)]
     if any(trace.has_twin or trace.model != model.name for trace in found):
         raise InputError(f"decoy takes traces of {model.name} on prompts with no twin. Give those.")

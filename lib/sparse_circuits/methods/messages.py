@@ -27,7 +27,7 @@ from ..errors import InputError
 from ..model.attention import Layout, Projections, ungrouped
 from ..model.gates import soft_gradients
 from ..model.model import Model
-from ..model.sites import Hooks, Tape
+from ..model.sites import Hook, Hooks, Tape
 from ..runtime import analysis, batch_size, check_room, in_batches
 from ..tasks.task import CLEAN, CORRUPT, Pair, Task
 from .experiment import Experiment, PairRun, check_able, gradients
@@ -152,7 +152,11 @@ class AttentionEdges(Parts):
         def live_only(layer: int, pattern: Tensor) -> Tensor:
             return pattern * masks[layer].masked_fill(self.always, 1)
 
-        masking = {"projections": among_frozen, "pattern": live_only, "z": add_others}
+        masking: dict[str, Hook] = {
+            "projections": among_frozen,
+            "pattern": live_only,
+            "z": add_others,
+        }
         if run.experiment.ablation == "zero":
             del masking["z"]
         resid = run.embedded[:1, :, rows].expand(runs, -1, -1, -1)

@@ -52,7 +52,7 @@ def _observe(
         own = layer == at
         values[:, own] = ungrouped(inputs.v, network.shape[1])[:, 0, key[own], head[own]].to(values)
 
-    keeping = {"pattern": keep_weights, "projections": keep_values}
+    keeping: Hooks = {"pattern": keep_weights, "projections": keep_values}
     return edges.masked(edges.masks(sets, rows), rows, keeping, *hooks).clone(), weights, values
 
 

@@ -31,7 +31,7 @@ class Explorer(anywidget.AnyWidget):
 
     _esm, _css = SCRIPT.read_text("utf-8"), STYLE.read_text("utf-8")
     asked = traitlets.Dict().tag(sync=True)  # the fields that were filled in
-    panels = traitlets.List().tag(sync=True)
+    panels: Any = traitlets.List().tag(sync=True)
     status = traitlets.Dict().tag(sync=True)  # progress, notes and errors
 
     def __init__(self, models: Sequence[Model], settings: Mapping[str, Any]) -> None:
@@ -60,7 +60,7 @@ class Explorer(anywidget.AnyWidget):
             earlier = [each for each in self.status.get(kind, []) if each != text]
             self.status = self.status | {kind: text if kind == "progress" else [*earlier, text]}
 
-    def _show(self, found: Mapping[int, Trace]) -> None:
+    def _show(self, found: dict[int, Trace]) -> None:
         with self._changing:
             self._found = self._found | found
             panels = zip(sorted(self._found), as_data(self.traces), strict=True)

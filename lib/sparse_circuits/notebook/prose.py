@@ -39,7 +39,7 @@ def tell(*sentences: object) -> None:
     display({"text/html": as_html(text), "text/plain": text}, raw=True)
 
 
-PUBLISHED = read_data("published.json")
+PUBLISHED: Any = read_data("published.json")
 COST = ("loss", "density", "edges_per_token", "dense_loss")
 
 
