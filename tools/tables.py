@@ -432,7 +432,6 @@ def commands() -> Rows:
         "run": "draws one trace and the three figures on small settings, into `runs/quick/`",
         "verify": "checks the committed numbers, and computes a sample afresh",
         "test": "runs the tests, and every notebook on tiny models",
-        "bench": "times patching beside TransformerLens, and checks that the results are equal",
     }
     records = {target: _benchmark(f"make_{target}") for target in jobs}
     yield ["command", "what it does", "minutes", "on"]
