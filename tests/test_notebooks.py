@@ -16,7 +16,6 @@ from sparse_circuits.notebook import plan as parameters
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 LONG = (
-    "gallery",
     "circuits",
     "interventions",
     "mechanism",
@@ -49,6 +48,7 @@ def assert_the_hand_agrees(notebook):
         assert float(by_hand) == pytest.approx(float(library), rel=2e-3, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_path):
     olmo, pythia = (tiny.save(family, tmp_path / family) for family in ("olmo", "gpt_neox"))
     tiny.stock_checkpoint(olmo, tmp_path / "sparse-olmo7b")  # whose name brings the paper's gate
@@ -93,7 +93,11 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     ("name", "values"),
     [
         ("circuits", {"n_prompts": 2, "force": True, "tasks": "ioi", "method": "learned"} | MASK),
-        ("rankings", {"n_prompts": 2, "force": True, "tasks": "ioi", "grid": 4}),
+        pytest.param(
+            "rankings",
+            {"n_prompts": 2, "force": True, "tasks": "ioi", "grid": 4},
+            marks=pytest.mark.slow,
+        ),
         ("sparsify", {"steps": 2, "n_prompts": 2, "length": 100}),
         ("interventions", {"n_prompts": 2}),
         ("mechanism", MECHANISM),
@@ -107,6 +111,7 @@ def test_the_other_notebooks_run(folders, tmp_path, name, values):
         assert list(verify.failures(tmp_path, seed=0)) == []
 
 
+@pytest.mark.slow
 def test_the_gallerys_page_is_the_viewer(folders, tmp_path):
     (texts := tmp_path / "mine.txt").write_text("Mary went to\nJohn gave a")
     assert figures(["gallery"], tmp_path, dense=folders[0], sparse=folders[1], texts=texts) == 0
@@ -114,6 +119,7 @@ def test_the_gallerys_page_is_the_viewer(folders, tmp_path):
     assert len(pd.read_csv(tmp_path / "gallery.csv")) == 4
 
 
+@pytest.mark.slow
 def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path):
     values = {"dense": folders[0], "sparse": folders[1], "unrehearsed": folders[1], "force": True}
     values |= {"earlier": tmp_path / "earlier", "skills": "recall", "published_tasks": "ioi"}
@@ -241,6 +247,7 @@ def test_every_cell_can_be_run_twice(folders, tmp_path, name):
     values = MECHANISM | {"dense": folders[0], "sparse": folders[1], "models": [folders[0]]}
     values |= {"n_prompts": 2, "steps": 2, "length": 100, "device": "cpu", "tasks": ["ioi"]}
     values |= {"out": str(tmp_path), "cache": str(tmp_path / "cache")}
+    values |= {"n_prompts": 1} if name == "gallery" else {}
     values |= MASK | {"grid": 4} | (TOY if name == "addition" else {})
     variables = tiny.run_cells(NOTEBOOKS / f"{name}.ipynb", values, times=2)
     if name == "addition":

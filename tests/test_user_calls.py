@@ -130,6 +130,7 @@ NOT_ANALYSES = {
     "load_model",
     "load_task",
     "plot",
+    "view",
     "sparsify",
     *("ablate", "edit", "patch", "steer"),
 }

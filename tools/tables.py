@@ -431,7 +431,7 @@ def commands() -> Rows:
     jobs = {
         "run": "draws one trace and the three figures on small settings, into `runs/quick/`",
         "verify": "checks the committed numbers, and computes a sample afresh",
-        "test": "runs the tests, and every notebook on tiny models",
+        "test": "runs the tests, and most notebooks on tiny models",
     }
     records = {target: _benchmark(f"make_{target}") for target in jobs}
     yield ["command", "what it does", "minutes", "on"]

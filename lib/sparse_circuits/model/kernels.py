@@ -69,9 +69,11 @@ def packing_pays(device: torch.device, dtype: torch.dtype) -> bool:
 
 def with_packed_weights(network: Network, packs: bool = True) -> Network:
     """`network` on the faster kernel, if that pays. Packing also needs memory to spare."""
-    if not packing_pays(network.device, network.unembedding.dtype):
+    maps = [linear for block in network.blocks for linear in block.maps.values()]
+    is_merged = all(hasattr(linear, "weight") for linear in maps)  # and not still being trained
+    if not (is_merged and packing_pays(network.device, network.unembedding.dtype)):
         return network
-    size = sum(weight(linear).nbytes for block in network.blocks for linear in block.maps.values())
+    size = sum(weight(linear).nbytes for linear in maps)
     packs = packs and 4 * size <= free_bytes(network.device)
     network = network.with_maps(lambda _, __, linear: Packed(weight(linear).T, linear.bias, packs))
     return replace(network, to_logits=Packed(network.unembedding, None, packs=False))

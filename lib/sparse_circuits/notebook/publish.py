@@ -133,7 +133,9 @@ def check_free(out: Path, name: str, has_page: bool = False) -> None:
 def _replace_set(scratch: Path, out: Path, name: str, record: dict[str, Any]) -> list[str]:
     """List a new set's files in its record. Gives those of the earlier set that have to go."""
     new = {p.name: checksum(p) for p in sorted(scratch.iterdir()) if p.name.startswith(f"{name}.")}
-    check_free(out, name, has_page=f"{name}.html" in new and f"{name}.ipynb" not in new)
+    page = out / f"{name}.html"
+    is_other = page.name in new and page.is_file() and checksum(page) != new[page.name]
+    check_free(out, name, has_page=is_other and f"{name}.ipynb" not in new)
     del new[f"{name}.json"]
     write_json(scratch / f"{name}.json", record | {"files": new})
 
