@@ -59,7 +59,7 @@ def test_the_two_precisions_share_no_cached_effects(tmp_path):
 
 def test_auto_is_fast_only_where_it_pays(folders, monkeypatch):
     def chosen(**options):
-        return provenance(sc.load_model(folders[0], **options))["precision"]
+        return provenance(sc.load_model(folders[0], **{"precision": "auto"} | options))["precision"]
 
     monkeypatch.setattr("sparse_circuits.model.load.has_fast_bf16", lambda device: True)
     assert (chosen(), chosen(precision="fast")) == ("exact", "fast")  # it is tiny
@@ -69,7 +69,8 @@ def test_auto_is_fast_only_where_it_pays(folders, monkeypatch):
         "exact",
         "exact",
     )
-    assert sc.load_model(folders[1]).precision == "exact"
+    assert sc.load_model(folders[0]).precision == "exact"
+    assert sc.load_model(folders[1], precision="auto").precision == "exact"
     assert sc.load_model(folders[1], precision="fast").precision == "fast"
     with pytest.raises(sc.InputError, match="float32 or bfloat16"):
         chosen(dtype="float64", precision="fast")

@@ -279,7 +279,7 @@ def patching() -> Rows:
     jobs = {
         "dense": "all heads of GPT-2, 20 prompts",
         "sparse": "the same in `sparse-gpt2`",
-        "dense_curve": "GPT-2's explained effect with `grid=32`, 5 prompts",
+        "dense_curve": "GPT-2's explained effect with `grid=32`, 3 prompts",
         "sparse_curve": "the same in `sparse-gpt2`",
     }
     yield [f"seconds on {record['hardware']}", "TransformerLens", "exact", "fast"]

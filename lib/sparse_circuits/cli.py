@@ -285,7 +285,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ranking", default="per-prompt", help="per-prompt, signed, iterative, random or gradient")
     add("--ablation", default="corrupt", help="corrupt, mean, position-mean or zero")
     add("--grid", type=int, help="evaluate about this many k, then refine the crossing")
-    add("--precision", default="auto", help="fast, exact, or auto for fast where that pays")
+    add("--precision", default="exact", help="fast, exact, or auto for fast where that pays")
     add("--no-loss", action="store_true", help="skip measuring the models' density and loss")
 
     add = command(_trace, "draw the attention edges that explain one prediction", using)

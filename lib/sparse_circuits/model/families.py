@@ -1,31 +1,20 @@
 """Where each model family keeps the parts of a `Network`. A new family is one function here."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from .block import Block, Function, unchanged
 from .network import Network
 
 
-def _tanh_gelu(x: Tensor) -> Tensor:
-    """x * (1 + tanh(u)) / 2 is x * sigmoid(2u), and a CPU computes a sigmoid three times faster."""
-    if x.requires_grad or not x.is_cpu or x.dtype == torch.bfloat16:
-        return F.gelu(x, approximate="tanh")
-    slope = 2 * math.sqrt(2 / math.pi)
-    return (
-        torch.addcmul(x.new_tensor(slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
-    )
-
-
 def _activation(name: str, module: Function) -> Function:
-    return _tanh_gelu if name in ("gelu_new", "gelu_fast") else module
+    """transformers spells the tanh GELU out in several steps, and torch has it as one."""
+    is_tanh = name in ("gelu_new", "gelu_fast")
+    return functools.partial(F.gelu, approximate="tanh") if is_tanh else module
 
 
 def _gpt2(hf: Any) -> Network:

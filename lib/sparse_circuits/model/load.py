@@ -42,7 +42,7 @@ def load_model(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     base: Any = None,
-    precision: Literal["auto", "fast", "exact"] = "auto",
+    precision: Literal["auto", "fast", "exact"] = "exact",
     revision: str | None = None,
     context: Count | None = None,
     gate: Literal["paper"] | None = None,

@@ -35,7 +35,7 @@ DEFAULTS = {
     "cache": None,
     "device": "auto",
     "dtype": "float32",
-    "precision": "auto",
+    "precision": "exact",
     "context": 0,
     "force": False,
     "seed": 0,
