@@ -6,6 +6,7 @@ small set that gives the right output proves little.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
