@@ -81,8 +81,6 @@ def load_model(
     if context is not None:
         loaded.check_window(context)
     say(f"Loaded {loaded.name} on {loaded.device}.")
-    if precision == "auto" and loaded.is_sparse:  # repeating runs near a gate's edge eats the gain
-        precision = "exact"
     chosen = _precision(loaded, precision)
     return replace(loaded, context=context or loaded.context, precision=chosen)
 
@@ -98,9 +96,11 @@ def _precision(model: Model, asked: str) -> str:
     copy = model.flops_per_token * (model._hf.dtype == torch.float32)  # two bytes for each weight
     if asked == "fast":
         check_room("A copy in bfloat16", copy, model.device, 'Use precision="exact".')
-    pays = has_fast_bf16(model.device) and model.network.width >= NARROWEST
-    is_auto_fast = pays and 2 * copy <= free_bytes(model.device)
-    return asked if asked != "auto" else "fast" if is_auto_fast else "exact"
+    if asked != "auto":
+        return asked
+    # In a sparse model, repeating the runs near a gate's edge eats the gain.
+    pays = has_fast_bf16(model.device) and model.network.width >= NARROWEST and not model.is_sparse
+    return "fast" if pays and 2 * copy <= free_bytes(model.device) else "exact"
 
 
 def _base(base: Any, adapter: Path, device: Any, dtype: Any, options: dict[str, Any]) -> Model:
