@@ -58,6 +58,12 @@ def ungrouped(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[-2] == heads else x.repeat_interleave(heads // x.shape[-2], -2)
 
 
+def _by_group(own: Tensor, shared: Tensor) -> Tensor:
+    """[..., head, query, a] times [..., kv_head, a, b], with no copy of the shared heads."""
+    stacked = own.unflatten(-3, (shared.shape[-3], -1)).flatten(-3, -2)
+    return (stacked @ shared).unflatten(-2, (-1, own.shape[-2])).flatten(-4, -3)
+
+
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else cap * torch.tanh(x / cap)
 
@@ -88,20 +94,17 @@ def attend(
 ) -> Tensor:
     """z [..., query, head, d_head]. The pattern is only formed where something needs it."""
     heads = inputs.q.shape[-2]
-    q, k, v = (ungrouped(x, heads).transpose(-2, -3) for x in inputs[:3])  # [..., head, pos, d]
-    if (
-        gate is None
-        and cap is None
-        and not at.hooks.keys() & {"scores", "pattern"}
-        and q.shape[-2] > 1
-    ):
+    is_plain = gate is None and cap is None and not at.hooks.keys() & {"scores", "pattern"}
+    if is_plain and inputs.q.shape[-3] > 1:
+        q, k, v = (ungrouped(x, heads).transpose(-2, -3) for x in inputs[:3])
         leading = q.shape[:-3]
         q, k, v = (x.flatten(0, -4).to(inputs.q.dtype) for x in (q, k, v))
         z = F.scaled_dot_product_attention(q, k, v, layout.visible, scale=scale)
         return z.unflatten(0, leading).transpose(-2, -3)
 
+    q, k, v = (x.transpose(-2, -3) for x in inputs[:3])  # [..., head, pos, d_head]
     exact = torch.promote_types(q.dtype, torch.float32)  # rounded scores would tip gates
-    scores = soft_cap(q.to(exact) @ k.to(exact).mT * scale, cap)
+    scores = soft_cap(_by_group(q.to(exact), k.to(exact).mT) * scale, cap)
     scores = at("scores", torch.where(layout.visible, scores, HIDDEN))
     pattern = gated_pattern(scores, inputs[3:], layout, gate, at) if gate else scores.softmax(-1)
-    return (at("pattern", pattern).to(v.dtype) @ v).transpose(-2, -3).to(inputs.q.dtype)
+    return _by_group(at("pattern", pattern).to(v.dtype), v).transpose(-2, -3).to(inputs.q.dtype)
