@@ -1,4 +1,15 @@
-"""auto-circuit's times, for `edges.py`. It needs older packages, so it has its own environment."""
+"""auto-circuit's times, for `edges.py`. It needs older packages, so it has its own environment.
+
+    python3 -m venv runs/peer
+    runs/peer/bin/pip install --no-deps auto-circuit==1.0.1 transformer-lens==2.16.1
+    echo "$PWD"/.venv/lib/*/site-packages > "$(echo runs/peer/lib/*/site-packages)/ours.pth"
+    runs/peer/bin/pip install 'transformers<5' 'pyarrow<21' 'datasets<4' einops ordered-set \\
+        plotly vscode-tqdm blobfile beartype better-abc fancy-einsum jaxtyping wandb typeguard \\
+        sentencepiece
+    AUTO_CIRCUIT_PYTHON=runs/peer/bin/python .venv/bin/python benchmarks/edges.py gradients
+
+The third line lets it share our torch.
+"""
 
 import json
 import sys

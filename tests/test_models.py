@@ -9,7 +9,7 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits import runtime
 from sparse_circuits.methods.controls import noise_control, random_control, threshold_control
-from sparse_circuits.model.attention import Layout
+from sparse_circuits.model.attention import Layout, Projections, attend
 from sparse_circuits.model.network import sample
 from sparse_circuits.tables import read_texts
 
@@ -180,3 +180,17 @@ def test_the_bridges_gate_reads_patched_inputs(family, inputs):
         _, patched = bridge.run_with_cache(IDS[:1])
     pattern = "blocks.1.attn.hook_pattern"
     torch.testing.assert_close(patched[pattern], other[pattern])
+
+
+def test_one_query_reads_shared_keys_and_values_without_copying_them():
+    """A copy for each new token would take nearly all the time of sampling."""
+    rng = torch.Generator().manual_seed(0)
+    q = torch.randn(2, 1, 6, 64, generator=rng)
+    k, v = torch.randn(2, 2, 2, 80, 64, generator=rng)[..., :50, :].transpose(2, 3)  # as cached
+    layout = Layout.causal(50, q.device, first_query=49)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        z = attend(Projections(q, k, v, None, None), layout, None, scale=0.125)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < k.nbytes / 4
+    plain = (x.transpose(1, 2) for x in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*plain, enable_gqa=True)
+    torch.testing.assert_close(z, expected.transpose(1, 2))

@@ -121,37 +121,35 @@ def test_the_gallerys_page_is_the_viewer(folders, tmp_path):
 
 @pytest.mark.slow
 def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path):
-    values = {"dense": folders[0], "sparse": folders[1], "unrehearsed": folders[1], "force": True}
-    values |= {"earlier": tmp_path / "earlier", "skills": "recall", "published_tasks": "ioi"}
+    values = {"dense": folders[0], "sparse": folders[1], "force": True, "tasks": "ioi,agreement"}
+    values |= {"earlier": tmp_path / "earlier", "skills": "recall", "skill_prompts": 1}
     earlier = sc.sparsify(folders[0], values["earlier"], density=0.3, steps=1, batch=2)
     assert figures(["robustness"], tmp_path, n_prompts=2, **values) == 0
     table = pd.read_csv(tmp_path / "robustness.csv").set_index(["factor", "choice"])
-    assert len(table) == 23
+    assert len(table) == 15
     assert_the_hand_agrees(tmp_path / "robustness.ipynb")
     assert list(verify.failures(tmp_path, seed=0)) == []
     models = [sc.load_model(folder, device="cpu") for folder in folders]
-    task = sc.load_task("ioi", models[0], n=2)
+    task, protocol = sc.load_task("ioi", models[0], n=4), {"ablation": "mean", "grid": 32}
     for row, options in {
         ("Reference", "IOI"): {},
         ("Threshold", "0.8"): {"threshold": 0.8},
-        ("Ranking", "signed"): {"ranking": "signed"},
+        ("Ranking", "shared"): {"ranking": "shared", "fit_on": task[2:]},
         ("Ablation", "zero"): {"ablation": "zero"},
-        ("Published protocol", "IOI"): {"ablation": "mean", "grid": 32},
-        ("Control", "no rehearsal"): {},
     }.items():
-        expected = sc.compare(*models, task, **options)
+        expected = sc.compare(*models, task[:2], **protocol | options)
         assert table.loc[row, ["dense", "sparse"]].tolist() == expected.counts
         assert table.loc[row, "sparse_effect"] == pytest.approx(expected.sparse.gains.mean(), 1e-3)
 
     record = json.loads((tmp_path / "robustness.json").read_text())
     healing = {row["choice"]: row for row in record["headline"]["healing"]}
-    assert list(healing) == ["IOI", "IOI, published protocol", "Agreement", "Induction", "Recall"]
-    then, now = (sc.compare(models[0], m, task, ablation="mean") for m in (earlier, models[1]))
-    assert table.loc["Earlier model", "IOI, published protocol"]["sparse"] == then.counts[1]
-    assert healing["IOI, published protocol"]["ratio"] == pytest.approx(now.ratio / then.ratio)
-    healing["Recall"]["later"] += 1
+    assert list(healing) == ["IOI", "Agreement"]
+    then, now = (sc.compare(models[0], m, task[:2], **protocol) for m in (earlier, models[1]))
+    assert table.loc["Earlier model", "IOI"]["sparse"] == then.counts[1]
+    assert healing["IOI"]["ratio"] == pytest.approx(now.ratio / then.ratio)
+    healing["IOI"]["later"] += 1
     (tmp_path / "robustness.json").write_text(json.dumps(record))
-    assert "healing, Recall: stored" in next(verify.failures(tmp_path, seed=None))
+    assert "healing, IOI: stored" in next(verify.failures(tmp_path, seed=None))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -117,38 +117,44 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (tiny.ROOT / page).read_text(), re.S)
 
 
-def test_the_readme_trains_and_compares(tmp_path, monkeypatch, folders, capsys):
-    monkeypatch.chdir(tmp_path)
-    small = examples("README.md")[-1].replace("EleutherAI/pythia-160m", folders[0])
-    made = {}
-    exec(small.replace("steps=2000", "steps=2"), made)
-    dense, sparse = (
-        sc.explained_effect(sc.load_model(name), made["task"]).needed()
-        for name in (folders[0], "my-model")
-    )
-    assert capsys.readouterr().out.splitlines()[-1].startswith(f"{dense / sparse} (")
-    assert (tmp_path / "ioi.png").read_bytes().startswith(b"\x89PNG")
+def probability(run, token):
+    return run.top(50).set_index("token")["probability"].get(token, 0)
 
 
 def test_the_readme_intervention_weakens_the_answer():
     made = {}
     exec(examples("README.md")[0], made)
-    before, after = (
-        sc.run(made["model"], TEXT, edits=edits).logits[-1].softmax(0)
-        for edits in ([], [made["silent"]])
-    )
-    mary = made["model"].encode(" Mary")[-1]
-    assert before.argmax() == mary
-    assert after[mary] < before[mary]
+    before, after = (sc.run(made["model"], TEXT, edits=edits) for edits in ([], [made["cut"]]))
+    assert made["trace"].prediction == " Mary"
+    assert probability(after, " Mary") < probability(before, " Mary")
 
 
 @pytest.mark.slow
-def test_the_guide_to_traces_runs(tmp_path, monkeypatch):
+def test_getting_started_finds_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    made = {}
+    exec("\n".join(examples("docs/getting-started.md")), made)
+    trace, movers, before, misled = map(made.get, ("trace", "movers", "before", "misled"))
+    assert len(movers) > 2
+    assert movers["layer"].min() >= 8
+    assert set(zip(movers["query"], movers["key"], strict=True)) == {(14, 2)}
+    assert trace.links.query("kind == 'why'")["target"].isin(movers.index).any()
+    assert made["after"].top(1)["token"].item() != " Mary"
+    assert probability(misled, " Mary") < probability(before, " Mary")
+    assert probability(misled, " John") > probability(before, " John")
+    assert made["again"].prediction == " Anna"
+    assert made["again"].explained > 0.8
+    assert made["result"].ratio > 1
+    assert (tmp_path / "trace.html").stat().st_size < 500_000
+    assert (tmp_path / "ioi.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_guide_to_traces_runs():
     made = {}
     exec("\n".join(examples("docs/traces.md")), made)
     assert made["contrast"].answer == "' Mary' over ' John'"
-    assert (tmp_path / "trace.html").stat().st_size < 500_000
+    assert made["pair"].explained == pytest.approx(1, abs=0.1)
 
 
 def test_the_guide_to_interventions_runs():

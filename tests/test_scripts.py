@@ -1,15 +1,20 @@
-"""The benchmarks and tools are too slow to run here, but they must not lose what they import."""
+"""The benchmarks and tools are too slow to run here, but they must not lose what they import.
+
+Nor may the pages lose what they link to.
+"""
 
 import ast
 import graphlib
 import importlib.util
 import pkgutil
+import re
 
 import pytest
 
 import tiny
 
 SCRIPTS = [*tiny.ROOT.glob("benchmarks/*.py"), *tiny.ROOT.glob("tools/*.py")]
+PAGES = sorted([*tiny.ROOT.glob("*.md"), *tiny.ROOT.glob("docs/*.md")])
 
 
 @pytest.mark.parametrize("script", sorted(SCRIPTS), ids=lambda path: path.name)
@@ -32,3 +37,13 @@ def test_the_library_has_no_import_cycle():
                 needs[name] |= {home, f"{home}.__init__", *(f"{home}.{a.name}" for a in node.names)}
     order = list(graphlib.TopologicalSorter(needs).static_order())
     assert order.index("sparse_circuits.model.network") < order.index("sparse_circuits.runs")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]

@@ -53,7 +53,7 @@ def test_an_altered_table_is_caught(tmp_path, monkeypatch):
     for name in ("figures", "data", "benchmarks"):
         (tmp_path / name).symlink_to(tiny.ROOT / name)
     text = (tiny.ROOT / "README.md").read_text()
-    (tmp_path / "README.md").write_text(text.replace("| 4.5x |", "| 4.6x |"))
+    (tmp_path / "README.md").write_text(text.replace("| 2.2x |", "| 2.3x |"))
     monkeypatch.setattr(tables, "ROOT", tmp_path)
     assert tables.outdated() == {tmp_path / "README.md": text}
 

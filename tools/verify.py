@@ -1,7 +1,12 @@
 """Check the committed numbers: against each other, and a sample of them against the models.
 
-Every figure's headline and curves are derived again from its finest stored data. Then a seeded
-sample is computed afresh, with no cache. The two tolerances are in docs/performance.md.
+1. The manual's tables must equal what the result files give.
+2. A figure must come from the adapters that ship, and its CSV must have its recorded checksum.
+3. Its counts, ratios, curves and intervals must follow from its finest stored data.
+4. A seeded sample of each figure, and one of each adapter's skills, is computed afresh with no
+   cache. `--seed` takes another sample.
+
+A check of a figure that was measured under an earlier definition is named, and skipped.
 """
 
 import argparse
@@ -87,22 +92,18 @@ def _against(figure: Figure, panel: str, result: Comparison[Any]) -> Iterator[Ch
 
 
 def _healing(figure: Figure) -> Iterator[Check]:
-    """That the two sparse models' counts are the same wherever the robustness figure has them."""
+    """That the direct comparison of two sparse models has the earlier one's count and its ratio."""
     counts = figure.table.set_index(["factor", "choice"])["sparse"]
     for row in figure.headline.get("healing") or []:
-        name = row["choice"]
-        title = name.removesuffix(", published protocol")
-        factors = ["Published protocol"] if title != name else ["Reference", "Task"]
-        later = next(counts[factor, title] for factor in factors if (factor, title) in counts)
         if row["ratio"] is not None:
-            earlier = counts.get(("Earlier model", name), row["earlier"])
-            stored = [row["earlier"], row["later"], row["ratio"]]
-            yield f"healing, {name}", stored, [earlier, later, earlier / later]
+            earlier = counts.get(("Earlier model", row["choice"]), row["earlier"])
+            stored = [row["earlier"], row["ratio"]]
+            yield f"healing, {row['choice']}", stored, [earlier, earlier / row["later"]]
 
 
 def derived(figure: Figure) -> Iterator[Check]:
     """What follows from the files alone."""
-    names = map(figure.given.get, ("sparse", "second_sparse", "unrehearsed", "earlier"))
+    names = map(figure.given.get, ("sparse", "second_sparse", "earlier"))
     drawn_from = [model["adapter_sha256"] for model in figure.record["models"]]
     for folder in filter(None, map(adapter_folder, filter(None, names))):
         is_current = read_json(folder / "card.json")["sha256"] in drawn_from
@@ -219,32 +220,32 @@ def head_statistics(figure: Figure, rng: np.random.Generator) -> Iterator[Check]
 
 def circuits(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     """The faithfulness of the two stored circuits."""
+    if not figure.follows("its circuits", "split"):
+        return
     given, models = figure.given, figure.models()
-    task = sc.load_task(given["tasks"][-1], models[0], 2 * given["n_prompts"], given["seed"])
+    task = sc.load_task(given["tasks"][-1], models[0], given["n_prompts"], given["seed"])
     for side, model, rows in zip(
         ("dense", "sparse"), models, figure.curves(task.title), strict=True
     ):
         circuit = sc.load_circuit(figure.folder / f"circuits.{side}.json")
-        found = sc.evaluate_circuit(model, task[1::2], circuit, force=True).faithfulness
+        found = sc.evaluate_circuit(model, task, circuit, force=True).faithfulness
         yield f"the {side} circuit", rows["mean"][rows["x"] == len(circuit)], [found]
 
 
 def robustness(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
-    """The row of one other task, or of the only one, and the earlier model's count there."""
+    """The row of one skill or, without any, the reference."""
     if not figure.follows("a fresh row", "count", "interval"):
         return
     given, models = figure.given, figure.models()
-    name = rng.choice([*given["tasks"][1:], *given.get("skills", [])] or given["tasks"])
-    task = sc.load_task(str(name), models[0], given["n_prompts"], given["seed"])
-    result = sc.compare(*models, task, given["threshold"], force=True)
+    name, n = given["tasks"][0], given["n_prompts"]
+    if given["skills"]:
+        name, n = str(rng.choice(given["skills"])), min(n, given["skill_prompts"])
+    task = sc.load_task(name, models[0], n, given["seed"])
+    options = {"ablation": given["ablation"], "grid": given["grid"] or None, "force": True}
+    result = sc.compare(*models, task, given["threshold"], **options)
     rows = figure.table[figure.table["factor"].isin(["Reference", "Task"])]
     stored = rows[rows["choice"] == task.title][["dense", "sparse", "low", "high"]]
     yield task.title, stored, [[*result.counts, *result.interval]]
-    for row in figure.headline.get("healing") or []:
-        if row["choice"] == task.title and row["ratio"] is not None:
-            earlier = sc.load_model(given["earlier"], base=models[0])
-            needed = sc.explained_effect(earlier, task, force=True).needed(given["threshold"])
-            yield f"{task.title}, the earlier model", row["earlier"], needed
 
 
 def mechanism(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
@@ -263,21 +264,14 @@ def mechanism(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
 
 def rankings(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     """The first task's circuit edges, under the shared ranking."""
-    if not figure.follows("a fresh panel", "count"):
+    if not figure.follows("a fresh panel", "count", "split"):
         return
     given, models = figure.given, figure.models()
-    task = sc.load_task(given["tasks"][0], models[0], 2 * given["n_prompts"], given["seed"])
-    first, others = task[: len(task) // 2], task[len(task) // 2 :]
-    options = {"ranking": "shared", "ablation": given["edge_ablation"], "grid": given["grid"]}
-    found = sc.compare(
-        *models,
-        others,
-        given["threshold"],
-        over="circuit-edges",
-        fit_on=first,
-        force=True,
-        **options,
-    )
+    n = min(given["n_prompts"], given["edge_prompts"])
+    task = sc.load_task(given["tasks"][0], models[0], 2 * n, given["seed"])
+    options = {"over": "circuit-edges", "method": given["edge_methods"][0], "force": True}
+    options |= {"ranking": "shared", "fit_on": task[n:], "ablation": given["edge_ablation"]}
+    found = sc.compare(*models, task[:n], given["threshold"], grid=given["grid"] or None, **options)
     stored = figure.headline["panels"][f"{task.title}, circuit edges, shared"]
     yield task.title, [stored[side]["needed"] for side in ("dense", "sparse")], found.counts
 

@@ -118,7 +118,7 @@ def _check_shipped(name: str, value: Any) -> None:
         validated(Share, value, "The parameter threshold")
     elif type(value) is int:
         validated(Count if name.endswith(("prompts", "steps")) else Whole, value, name)
-    elif name in ("tasks", "models") and not value:
+    elif name in ("tasks", "models", "edge_methods") and not value:
         raise InputError(f"The parameter {name} is empty. Name at least one.")
 
 

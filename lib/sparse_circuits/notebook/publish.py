@@ -44,12 +44,14 @@ DEFINITIONS = {  # by which a figure's numbers were found; docs/methods.md has t
     "interval": "widened bootstrap",
     "mean": "fixed reference",
     "trace": "must hold",
+    "split": "the first prompts are judged",
 }
 DEFINITIONS_1 = {  # those of version 1, which did not record them
     "count": "first or lasting crossing",
     "interval": "percentile bootstrap",
     "mean": "the task's own prompts",
     "trace": "either sign",
+    "split": "later prompts are judged",
 }
 PACKAGES = ("torch", "transformers", "transformer-lens", "numpy", "pandas", "matplotlib", "seaborn")
 

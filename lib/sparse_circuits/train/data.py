@@ -2,6 +2,9 @@
 
 Text is the user's, or is sampled from the dense model. It is gathered a pool at a time, with the
 dense model's final hidden states as its targets.
+
+The loss covers a part of the vocabulary. A random sample stands for the rest, since probability
+would otherwise leak to the tokens that are left out.
 """
 
 import contextlib
