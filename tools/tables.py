@@ -138,6 +138,7 @@ def _model(folder: Path) -> dict[str, str]:
         "the same, from position 128 to 255": f"{long['loss'] - long['dense_loss']:.2f}",
         "open attention edges a token there": f"{long['edges_per_token']:.0f}",
         "loss, held-out text": f"{held_out['gap']:.2f}",
+        "kept of all skills": f"{skills['kept'].mean():.0%}",
         "kept of held-back skills": f"{skills['kept'][skills['held_back']].mean():.0%}",
         "weakest skill": f"{skills['kept'].idxmin()}, {skills['kept'].min():.0%}",
     }
