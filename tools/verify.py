@@ -92,13 +92,17 @@ def _against(figure: Figure, panel: str, result: Comparison[Any]) -> Iterator[Ch
 
 
 def _healing(figure: Figure) -> Iterator[Check]:
-    """That the direct comparison of two sparse models has the earlier one's count and its ratio."""
+    """That the two sparse models' counts are the same wherever the robustness figure has them."""
     counts = figure.table.set_index(["factor", "choice"])["sparse"]
     for row in figure.headline.get("healing") or []:
+        name = row["choice"]
+        title = name.removesuffix(", published protocol")
+        factors = ["Published protocol"] if title != name else ["Reference", "Task"]
+        later = next(counts[factor, title] for factor in factors if (factor, title) in counts)
         if row["ratio"] is not None:
-            earlier = counts.get(("Earlier model", row["choice"]), row["earlier"])
-            stored = [row["earlier"], row["ratio"]]
-            yield f"healing, {row['choice']}", stored, [earlier, earlier / row["later"]]
+            earlier = counts.get(("Earlier model", name), row["earlier"])
+            stored = [row["earlier"], row["later"], row["ratio"]]
+            yield f"healing, {name}", stored, [earlier, later, earlier / later]
 
 
 def derived(figure: Figure) -> Iterator[Check]:
