@@ -124,9 +124,9 @@ def probability(run, token):
 def test_the_readme_intervention_weakens_the_answer():
     made = {}
     exec(examples("README.md")[0], made)
-    before, after = (sc.run(made["model"], TEXT, edits=edits) for edits in ([], [made["cut"]]))
+    before, after = (sc.run(made["model"], TEXT, edits=edits) for edits in ([], made["cuts"]))
     assert made["trace"].prediction == " Mary"
-    assert probability(after, " Mary") < probability(before, " Mary")
+    assert probability(after, " Mary") < probability(before, " Mary") / 5
 
 
 @pytest.mark.slow
@@ -135,11 +135,14 @@ def test_getting_started_finds_what_it_says(tmp_path, monkeypatch):
     made = {}
     exec("\n".join(examples("docs/getting-started.md")), made)
     trace, movers, before, misled = map(made.get, ("trace", "movers", "before", "misled"))
-    assert len(movers) > 2
+    assert 1 < len(movers) < len(made["readers"])
     assert movers["layer"].min() >= 8
-    assert set(zip(movers["query"], movers["key"], strict=True)) == {(14, 2)}
-    assert trace.links.query("kind == 'why'")["target"].isin(movers.index).any()
-    assert made["after"].top(1)["token"].item() != " Mary"
+    assert set(movers["query"]) == {14}
+    assert movers["says"].str.contains("Mary").any()
+    assert {(10, 4), (11, 10)} <= set(zip(trace.edges["query"], trace.edges["key"], strict=True))
+    assert made["after"].top(1)["token"].item() == " Mary"
+    assert probability(made["after"], " Mary") < probability(before, " Mary")
+    assert made["blind"].top(1)["token"].item() == " John"
     assert probability(misled, " Mary") < probability(before, " Mary")
     assert probability(misled, " John") > probability(before, " John")
     assert made["again"].prediction == " Anna"
