@@ -97,15 +97,23 @@ def learned() -> Rows:
         yield [dense["task"], _measured(headline["panels"][dense["task"]]), errors]
 
 
+def mib() -> Rows:
+    yield ["ranking", "CPR", "published", "CMD", "published"]
+    for name, ours in _headline("circuits")["mib"].items():
+        both = ours, PUBLISHED["mib"]["scores"][name]
+        yield [name, *(f"{side[score]:.2f}" for score in ("CPR", "CMD") for side in both)]
+
+
 def traces() -> Rows:
-    yield ["prompts", "size", "stable", "median share of the MLPs"]
+    yield ["prompts", "size", "stable", "median share of the MLPs", "nothing smaller held"]
     headline = _headline("mechanism")
     holding = headline["holding"]
     for row, dense, sparse in zip(headline["sizes"], holding[::2], holding[1::2], strict=True):
         ratio = with_interval(row["ratio"], row["ratio_low"], row["ratio_high"])
         sizes = f"{row['dense']:.1f} / {row['sparse']:.1f} = {ratio}"
         shares = (f"{dense[name]:.0%} / {sparse[name]:.0%}" for name in ("stable", "mlp_share"))
-        yield [f"{row['task']}: {row['prompts']}", sizes, *shares]
+        whole = f"{dense['fell_back']} / {sparse['fell_back']}"
+        yield [f"{row['task']}: {row['prompts']}", sizes, *shares, whole]
 
 
 def decoys() -> Rows:
