@@ -24,7 +24,7 @@ import tables
 from sparse_circuits.curves import Comparison, Curve, interval_of, weights
 from sparse_circuits.files import checksum, read_json
 from sparse_circuits.model.load import load_pair
-from sparse_circuits.model.sources import ADAPTERS, base_of
+from sparse_circuits.model.sources import ADAPTERS, adapter_folder, base_of
 from sparse_circuits.notebook.prose import measured_price
 from sparse_circuits.notebook.publish import DEFINITIONS, read_record
 from sparse_circuits.tasks.read import load_tasks
@@ -107,10 +107,12 @@ def _healing(figure: Figure) -> Iterator[Check]:
 
 def derived(figure: Figure) -> Iterator[Check]:
     """What follows from the files alone."""
-    shipped = {read_json(card)["sha256"] for card in ADAPTERS.glob("*/card.json")}
-    for model in figure.record["models"]:
-        if model["adapter_sha256"] and figure.name != "addition":
-            yield f"{model['name']} ships", True, model["adapter_sha256"] in shipped
+    names = map(figure.given.get, ("sparse", "second_sparse", "earlier"))
+    drawn_from = [model["adapter_sha256"] for model in figure.record["models"]]
+    for folder in filter(None, map(adapter_folder, filter(None, names))):
+        versions = filter(None, (folder, adapter_folder(f"{folder.name}-short")))
+        is_current = any(read_json(v / "card.json")["sha256"] in drawn_from for v in versions)
+        yield f"drawn from today's {folder.name}", True, is_current
     if figure.name == "robustness":
         numbers = figure.table.select_dtypes("number")
         yield "rows", pd.DataFrame(figure.headline["rows"])[numbers.columns], numbers
