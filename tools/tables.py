@@ -127,7 +127,8 @@ def addition() -> Rows:
     scores, sizes = (_headline("addition")[key] for key in ("scores", "sizes"))
     for dense, sparse, size in zip(scores[::2], scores[1::2], sizes, strict=True):
         losses = f"{dense['loss']:.4f} / {sparse['loss']:.4f}"
-        traced = f"{size['dense']:.1f} / {size['sparse']:.1f}"
+        ratio = with_interval(size["ratio"], size["ratio_low"], size["ratio_high"])
+        traced = f"{size['dense']:.1f} / {size['sparse']:.1f} = {ratio}"
         yield [str(size["seed"]), f"{sparse['density']:.1%}", losses, traced]
 
 
