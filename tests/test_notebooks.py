@@ -122,7 +122,7 @@ def test_the_gallerys_page_is_the_viewer(folders, tmp_path):
 @pytest.mark.slow
 def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path):
     values = {"dense": folders[0], "sparse": folders[1], "force": True, "tasks": "ioi,agreement"}
-    values |= {"earlier": tmp_path / "earlier", "skills": "recall", "skill_prompts": 1}
+    values |= {"earlier": tmp_path / "earlier", "skills": "recall", "few_prompts": 1}
     earlier = sc.sparsify(folders[0], values["earlier"], density=0.3, steps=1, batch=2)
     assert figures(["robustness"], tmp_path, n_prompts=2, **values) == 0
     table = pd.read_csv(tmp_path / "robustness.csv").set_index(["factor", "choice"])

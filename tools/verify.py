@@ -244,7 +244,7 @@ def robustness(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     given, models = figure.given, figure.models()
     name, n = given["tasks"][0], given["n_prompts"]
     if given["skills"]:
-        name, n = str(rng.choice(given["skills"])), min(n, given["skill_prompts"])
+        name, n = str(rng.choice(given["skills"])), min(n, given["few_prompts"])
     task = sc.load_task(name, models[0], n, given["seed"])
     options = {"ablation": given["ablation"], "grid": given["grid"] or None, "force": True}
     result = sc.compare(*models, task, given["threshold"], **options)
@@ -275,7 +275,8 @@ def rankings(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     n = min(given["n_prompts"], given["edge_prompts"])
     task = sc.load_task(given["tasks"][0], models[0], 2 * n, given["seed"])
     options = {"over": "circuit-edges", "method": given["edge_methods"][0], "force": True}
-    options |= {"ranking": "shared", "fit_on": task[n:], "ablation": given["edge_ablation"]}
+    fit_on = task[n : n + given["fit_prompts"]]
+    options |= {"ranking": "shared", "fit_on": fit_on, "ablation": given["edge_ablation"]}
     found = sc.compare(*models, task[:n], given["threshold"], grid=given["grid"] or None, **options)
     stored = figure.headline["panels"][f"{task.title}, circuit edges, shared"]
     yield task.title, [stored[side]["needed"] for side in ("dense", "sparse")], found.counts
