@@ -65,13 +65,17 @@ def output_space() -> Rows:
     yield ["output space, by layer", f"from {first:.2f} to {last:.2f}", theirs["output space"]]
 
 
+def _course(layers: list[float]) -> str:
+    top = layers.index(max(layers))
+    peak = f"a peak of {layers[top]:.2f} at layer {top}, " if top else ""
+    return f"{layers[0]:.2f}, {peak}then {layers[-1]:.2f}"
+
+
 def head_trends() -> Rows:
     yield ["model", "input skewness", "output space"]
-    course = "{:.2f}, a peak of {:.2f} at layer {}, then {:.2f}"
     for name, ours, larger, theirs in _stand_ins():
         yield [f"{larger}, published", theirs["input skewness"], theirs["output space"]]
-        layers = (pd.Series(ours[key]) for key in ("input_skewness", "output_space"))
-        yield [name, *(course.format(x.iloc[0], x.max(), x.idxmax(), x.iloc[-1]) for x in layers)]
+        yield [name, _course(ours["input_skewness"]), _course(ours["output_space"])]
 
 
 def every_ratio() -> Rows:
