@@ -96,11 +96,9 @@ def _healing(figure: Figure) -> Iterator[Check]:
     counts = figure.table.set_index(["factor", "choice"])["sparse"]
     for row in figure.headline.get("healing") or []:
         name = row["choice"]
-        title = name.removesuffix(", published protocol")
-        factors = ["Published protocol"] if title != name else ["Reference", "Task"]
-        later = next(counts[factor, title] for factor in factors if (factor, title) in counts)
+        later = counts.get(("Reference", name), counts.get(("Task", name)))
         if row["ratio"] is not None:
-            earlier = counts.get(("Earlier model", name), row["earlier"])
+            earlier = counts["Earlier model", name]
             stored = [row["earlier"], row["later"], row["ratio"]]
             yield f"healing, {name}", stored, [earlier, later, earlier / later]
 
