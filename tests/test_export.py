@@ -44,6 +44,9 @@ def test_an_export_pads_caches_and_comes_back(tmp_path, family, gate):
     cache = hf(ids[:, :-3], attention_mask=mask[:, :-3], use_cache=True).past_key_values
     late = hf(ids[:, -3:], attention_mask=mask, past_key_values=cache).logits
     close(late, torch.stack([wanted[-3:] for wanted in expected]))
+    cache = hf(torch.tensor([rows[0][:-3]]), use_cache=True).past_key_values
+    unmasked = hf(torch.tensor([rows[0][-3:]]), past_key_values=cache).logits
+    close(unmasked[0], expected[0][-3:])  # only the cache tells these tokens' positions
     patterns = hf(torch.tensor(rows[:1]), output_attentions=True).attentions
     close(torch.stack(patterns, 1), model.patterns(rows[0]))
 

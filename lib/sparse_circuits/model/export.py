@@ -83,6 +83,7 @@ def to_transformers(
             config=cls.config_class(**settings),
             state_dict={key: tensor.clone() for key, tensor in state.items()},
             dtype=hf.dtype,
+            use_kernels=False,
             generation_config=copy.deepcopy(hf.generation_config),
         )
     return exported.to(hf.device)

@@ -229,6 +229,7 @@ def _whole(
                 dtype=dtype,
                 device_map=device,  # so that a large model never lies whole in the host's memory
                 use_safetensors=True,
+                use_kernels=False,  # or transformers may swap layers for code from the hub
                 output_loading_info=True,
                 **where,
             )

@@ -93,13 +93,18 @@ transformers.AttentionInterface.register(ATTENTION, gated_attention)
 transformers.AttentionMaskInterface.register(ATTENTION, eager_mask)
 
 
+def cache_argument(kwargs: dict[str, Any]) -> str:
+    """The name under which a call has its cache. It differs by family, and by version."""
+    return next((name for name in ("layer_past", "cache") if name in kwargs), "past_key_values")
+
+
 class GatedAttention:
     """Goes in front of a family's attention class, and hands the gate its input."""
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.edge_gate.is_learned:
             query_term, key_term = self.edge_gate.terms(hidden_states, kwargs["position_ids"])
-            cache = "layer_past" if "layer_past" in kwargs else "past_key_values"
+            cache = cache_argument(kwargs)
             kwargs |= {cache: WithKeyTerms(kwargs.get(cache), key_term), "query_term": query_term}
         return super().forward(hidden_states, *args, **kwargs)  # type: ignore[misc]
 
@@ -109,7 +114,7 @@ def place_tokens(body: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if (positions := kwargs.get("position_ids")) is None:
         given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         new = next(x for x in given if x is not None)
-        mask, cache = kwargs.get("attention_mask"), kwargs.get("past_key_values")
+        mask, cache = kwargs.get("attention_mask"), kwargs.get(cache_argument(kwargs))
         if isinstance(mask, Tensor) and mask.ndim == 2:
             positions = (mask.long().cumsum(-1) - 1).clamp(min=0)[:, -new.shape[1] :]
         else:
