@@ -25,7 +25,7 @@ def cache(tmp_path_factory):
     return os.environ.get("TEST_RESULT_CACHE") or tmp_path_factory.mktemp("cache")
 
 
-def check_drawings(prefix, folder, cache):
+def check_drawings(prefix, folder, cache, chromium):
     folder.mkdir()
     command, out = prefix / "bin" / "sparse-circuits", folder / "runs" / "quick"
     quick = ["--preset", "quick", "-p", "cache", cache]
@@ -39,11 +39,13 @@ def check_drawings(prefix, folder, cache):
     sizes = pd.read_csv(out / "trace.csv")["model"].value_counts()
     assert 0 < sizes["Sparse GPT-2"] < sizes["GPT-2"]
     assert (out / "trace.png").exists()
-    assert "function mount" in (out / "trace.html").read_text()
+    page, problems = tiny.opened(chromium, out / "trace.html")
+    drawn = [panel.locator(".sc-edge").count() for panel in page.get_by_role("region").all()]
+    assert (drawn, problems) == ([sizes["GPT-2"], sizes["Sparse GPT-2"]], [])
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_pip_install_draws_a_figure_and_a_trace(tmp_path, cache, source):
+def test_a_pip_install_draws_a_figure_and_a_trace(tmp_path, cache, chromium, source):
     package = f"git+{tiny.ROOT.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, tiny.ROOT)
@@ -52,10 +54,10 @@ def test_a_pip_install_draws_a_figure_and_a_trace(tmp_path, cache, source):
     # As for a user who already has torch: the second command must keep it.
     for wanted in ("torch==2.13.0", package):
         run(tmp_path / "env" / "bin" / "pip", "install", "-q", "--no-compile", wanted)
-    check_drawings(tmp_path / "env", tmp_path / "empty", cache)
+    check_drawings(tmp_path / "env", tmp_path / "empty", cache, chromium)
 
 
-def test_the_conda_environment_draws_a_figure_and_a_trace(tmp_path, cache):
+def test_the_conda_environment_draws_a_figure_and_a_trace(tmp_path, cache, chromium):
     conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
     if not conda:
         pytest.skip("needs conda, mamba or micromamba")
@@ -72,4 +74,4 @@ def test_the_conda_environment_draws_a_figure_and_a_trace(tmp_path, cache):
         "environment.yml",
         cwd=tmp_path / "clone",
     )
-    check_drawings(tmp_path / "env", tmp_path / "empty", cache)
+    check_drawings(tmp_path / "env", tmp_path / "empty", cache, chromium)

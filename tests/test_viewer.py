@@ -24,14 +24,6 @@ def traces():
         ]
 
 
-def opened(chromium, path):
-    page, problems = chromium.new_context(offline=True).new_page(), []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda request: request.url.startswith("file:") or problems.append(request))
-    page.goto(path.as_uri())
-    return page, problems
-
-
 def test_a_packed_pattern_keeps_which_attention_edges_are_closed(traces):
     for trace, panel in zip(traces, as_data(traces), strict=True):
         assert len(panel["patterns"]) == len({*traces[0].heads, *traces[1].heads})
@@ -65,7 +57,7 @@ def test_the_command_writes_a_page_but_never_over_another(folders, tmp_path, cap
 
 
 def test_a_card_shows_the_traces_numbers(traces, chromium, tmp_path):
-    page, problems = opened(chromium, sc.view(traces).save(tmp_path / "trace.html"))
+    page, problems = tiny.opened(chromium, sc.view(traces).save(tmp_path / "trace.html"))
     for trace, panel in zip(traces, page.get_by_role("region").all(), strict=True):
         assert panel.locator(".sc-edge").count() == len(trace)
         row = trace.links["target"].min() if len(trace.links) else 0
@@ -92,7 +84,7 @@ def test_a_prompt_stays_text_and_a_menu_chooses_among_several(traces, chromium, 
     task = replace(traces[0].task, pairs=(replace(pair, row={"clean": MARKUP}),))
     texts = {"tokens": tokens, "corrupt_tokens": tokens, "model": MARKUP, "prediction": MARKUP}
     odd = replace(traces[0], task=task, edges=traces[0].edges.assign(says=MARKUP), **texts)
-    page, problems = opened(chromium, sc.view([odd, traces]).save(tmp_path / "trace.html"))
+    page, problems = tiny.opened(chromium, sc.view([odd, traces]).save(tmp_path / "trace.html"))
     page.get_by_role("application").press("Home")
     assert page.locator("[data-fact=says]").text_content() == MARKUP
     assert MARKUP.replace("\n", "↵") in page.locator(".sc-prompt").text_content()

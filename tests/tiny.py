@@ -209,3 +209,12 @@ def stop_after(monkeypatch, steps):
         return real(recipe, step)
 
     monkeypatch.setattr(loop, "rate_factor", factor)
+
+
+def opened(chromium, path):
+    """A saved page with the network off, and a list that collects its errors and requests."""
+    page, problems = chromium.new_context(offline=True).new_page(), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda request: request.url.startswith("file:") or problems.append(request))
+    page.goto(path.as_uri())
+    return page, problems
