@@ -233,8 +233,9 @@ def _summarise(model: Model, ids: Sequence[int]) -> Arrays:
     rows = []
     for c in shares:
         flat, mass = c.flatten().cpu(), c.abs()
-        ordered = np.sort(mass[mass > 0].cpu().numpy())[::-1].cumsum(dtype=float)
-        top = flat.abs().topk(min(len(flat), EVERY_INDEX)).indices
+        sizes = mass.flatten().cpu()  # a mask over four axes would need an index for each
+        top = sizes.topk(min(len(flat), EVERY_INDEX)).indices
+        ordered = np.sort(sizes[sizes > 0].numpy())[::-1].cumsum(dtype=float)
         rows.append(
             {
                 "count": len(ordered),
