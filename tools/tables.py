@@ -81,7 +81,7 @@ def head_trends() -> Rows:
 def every_ratio() -> Rows:
     record = read_json(ROOT / "figures" / "rankings.json")
     panels, published = record["headline"]["panels"], PUBLISHED["rankings"]["panels"]
-    method = record["parameters"].get("edge_methods", ["eap-ig"])[0].upper()
+    method = record["parameters"]["edge_methods"][0].upper()
     tasks, kinds = (dict.fromkeys(title.split(", ", 1)[i] for title in panels) for i in (0, 1))
     models = (panels[f"{task}, heads, shared"]["dense"]["model"] for task in tasks)
     yield ["ranking", *(f"{task}, {model}" for task, model in zip(tasks, models, strict=True))]

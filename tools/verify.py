@@ -108,8 +108,7 @@ def derived(figure: Figure) -> Iterator[Check]:
     names = map(figure.given.get, ("sparse", "second_sparse", "earlier"))
     drawn_from = [model["adapter_sha256"] for model in figure.record["models"]]
     for folder in filter(None, map(adapter_folder, filter(None, names))):
-        versions = filter(None, (folder, adapter_folder(f"{folder.name}-short")))
-        is_current = any(read_json(v / "card.json")["sha256"] in drawn_from for v in versions)
+        is_current = read_json(folder / "card.json")["sha256"] in drawn_from
         yield f"drawn from today's {folder.name}", True, is_current
     if figure.name == "robustness":
         numbers = figure.table.select_dtypes("number")
