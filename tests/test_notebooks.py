@@ -134,7 +134,7 @@ def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path)
     for row, options in {
         ("Reference", "IOI"): {},
         ("Threshold", "0.8"): {"threshold": 0.8},
-        ("Ranking", "shared"): {"ranking": "shared", "fit_on": task[2:]},
+        ("Ranking", "shared"): {"ranking": "shared", "fit_on": task[2:3]},
         ("Ablation", "zero"): {"ablation": "zero"},
     }.items():
         expected = sc.compare(*models, task[:2], **protocol | options)
