@@ -159,6 +159,18 @@ def test_the_smallest_circuit_and_mib_scores():
         assert found == pytest.approx((np.diff(x) * (y[1:] + y[:-1]) / 2).sum())
 
 
+def test_a_shared_ranking_gives_one_curve_by_either_call():
+    dense, sparse = tiny.load(), tiny.load(gate="budget")
+    task = tiny.task(dense)
+    judged, fit_on = task[:2], task[2:]
+    ours = sc.compare(dense, sparse, judged, over="circuit-edges", ranking="shared", fit_on=fit_on)
+    theirs = sc.faithfulness_curve(dense, judged, sc.attribute_edges(dense, fit_on), grid=24)
+    common, here, there = np.intersect1d(ours.dense.x, theirs.x, return_indices=True)
+    assert len(common) > 10
+    np.testing.assert_allclose(ours.dense.mean[here], theirs.mean[there], atol=1e-4)
+    assert ours.counts[0] == pytest.approx(theirs.needed(0.9), rel=0.05)
+
+
 @pytest.fixture
 def stored(tmp_path):
     circuit = sc.attribute_edges(tiny.load(), tiny.task(tiny.load())).top(40)

@@ -10,7 +10,7 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.curves import Curve
+from sparse_circuits.curves import Comparison, Curve
 from sparse_circuits.files import staged
 from sparse_circuits.methods.controls import with_threshold
 from sparse_circuits.notebook.prose import as_html
@@ -77,6 +77,22 @@ def test_a_comparison_is_drawn_from_its_numbers():
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("Number of Heads Kept", "Explained Effect")
     with pytest.raises(sc.InputError, match="Cannot plot"):
         sc.plot("text")
+
+
+def test_a_grid_of_log_curves_has_room_for_its_labels():
+    x = np.geomspace(1, 130_000, 30).round()
+    values = np.linspace(0, 1, 30)[None]
+
+    def result(*names):
+        return Comparison(
+            "", *(Curve(n, "circuit edges", x, values, np.arange(1), 1) for n in names)
+        )
+
+    figure = sc.plot([result("a", "b")] * 7 + [result("c", "d")], rows=2)
+    figure.draw_without_rendering()
+    assert [bool(ax.get_legend()) for ax in figure.axes] == [True] * 4 + [False] * 3 + [True]
+    boxes = {t.get_text(): t.get_window_extent() for t in figure.axes[0].get_xticklabels()}
+    assert boxes["10,000"].x1 < boxes["100,000"].x0
 
 
 def test_text_stays_text_in_csv_and_html(tmp_path):

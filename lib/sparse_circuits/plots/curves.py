@@ -141,10 +141,15 @@ def explained_effect_figure(results: Sequence[Comparison[Any]], rows: int = 1) -
     if len(results) % validated(Count, rows, "rows"):
         raise InputError(f"{len(results)} panels do not fill {rows} rows. Give other rows=.")
     count = len(results) // rows
-    axes = panels(count, 4.6 if count < 3 else 3.5, 3.7, rows, sharey="row")
+    is_narrow = count > 2
+    least = 4.0 if any(result.dense.is_log for result in results) else 3.5  # to fit "100,000"
+    axes = panels(count, least if is_narrow else 4.6, 3.7, rows, sharey="row")
     for result, ax in zip(distinct(results), axes, strict=True):
         is_first_pair = result.dense.model == results[0].dense.model
         _draw_pair(result, ax, (BLUE, TAN) if is_first_pair else (GREEN, PINK))
+    for above, ax in zip(axes, axes[count:], strict=False):
+        if is_narrow and above.get_legend_handles_labels()[1] == ax.get_legend_handles_labels()[1]:
+            ax.legend().remove()  # it would cover much of the panel, and the one above serves
     for result, ax in zip(results, axes, strict=True):  # once the shared range is known
         _join(result, ax)
     return figure_of(axes[0])
