@@ -119,6 +119,17 @@ def test_curves_are_sorted_cumulative_shares(tmp_path):
     assert mass.bos_share == 0
 
 
+@pytest.mark.parametrize("limit", [5, 4096])
+def test_a_link_lists_its_largest_shares(monkeypatch, limit):
+    monkeypatch.setattr("sparse_circuits.methods.links.EVERY_INDEX", limit)
+    model = tiny.load("llama")
+    edges = sc.mediation(model, [PROMPT]).links[0].edges
+    c = next(trace_links(model, torch.tensor(model.encode(PROMPT)))[3]).numpy()
+    assert abs(edges["share"]).tolist() == sorted(abs(c[c != 0]), reverse=True)[:limit]
+    places = edges[["layer", "head", "query", "key"]].to_numpy().T
+    assert c[*places].tolist() == edges["share"].tolist()
+
+
 def test_links_without_mass_are_dropped_and_counted():
     mass = sc.mediation(with_threshold(tiny.load(), 2.0), [PROMPT])
     assert (mass.links, mass.dropped) == ([], 12)
@@ -138,12 +149,14 @@ def test_a_prompt_too_long_for_the_memory_is_refused_at_once(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_500_tokens_take_under_4_gib():
     program = (
-        "import resource, sys, sparse_circuits as sc;"
+        "import sparse_circuits as sc;"
         "sc.mediation(sc.load_model('gpt2', device='cpu'), [' The road was long.' * 100]);"
-        "print(resource.getrusage(0).ru_maxrss / (2**30 if sys.platform == 'darwin' else 2**20))"
+        "print(open('/proc/self/status').read())"  # getrusage would count pytest's own peak too
     )
-    peak = float(subprocess.check_output([sys.executable, "-c", program]))
+    status = subprocess.check_output([sys.executable, "-c", program], text=True)
+    peak = int(status.split("VmHWM:")[1].split()[0]) / 2**20
     print(f"{peak:.2f} GiB")
     assert peak < 4

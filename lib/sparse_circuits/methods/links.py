@@ -233,17 +233,19 @@ def _summarise(model: Model, ids: Sequence[int]) -> Arrays:
     rows = []
     for c in shares:
         flat, mass = c.flatten().cpu(), c.abs()
-        sizes = mass.flatten().cpu()  # a mask over four axes would need an index for each
-        top = sizes.topk(min(len(flat), EVERY_INDEX)).indices
-        ordered = np.sort(sizes[sizes > 0].numpy())[::-1].cumsum(dtype=float)
+        sizes, count = mass.flatten().cpu().numpy(), min(len(flat), EVERY_INDEX)
+        ordered = np.sort(sizes[sizes > 0])[::-1]
+        top = np.flatnonzero(sizes >= ordered[:count].min(initial=np.inf))  # leaner than topk
+        top = top[np.argsort(-sizes[top])[:count]]
+        padding = (0, count - len(top))
         rows.append(
             {
                 "count": len(ordered),
-                "edges": np.append(0, ordered)[np.minimum(at, len(ordered))],
+                "edges": np.append(0, ordered.cumsum(dtype=float))[np.minimum(at, len(ordered))],
                 "heads": np.sort(as_array(mass.sum(3)).sum(2), None)[::-1].cumsum(),
                 "bos": as_array(mass[..., :1]).sum(),
-                "top_indices": top.numpy(),
-                "top_shares": as_array(flat[top]),
+                "top_indices": np.pad(top, padding),
+                "top_shares": np.pad(as_array(flat[top]), padding),
             }
         )
     found = {name: np.array([row[name] for row in rows]) for name in rows[0]}
