@@ -61,7 +61,9 @@ def main() -> None:
     sparse = sc.load_model("sparse-gpt2", base=dense)
     rows["sparse"] = in_both(sparse, lambda m: sc.patch_heads(m, task))
     for name, model in (("dense_curve", dense), ("sparse_curve", sparse)):
-        rows[name] = in_both(model, lambda m: sc.explained_effect(m, task[:FEW], grid=32))
+        rows[name] = in_both(
+            model, lambda m: sc.explained_effect(m, task[:FEW], grid=32, force=True)
+        )
     print(rows, flush=True)
 
     peer = Peer(dense.to_transformer_lens(), task.pairs, dense.device)
