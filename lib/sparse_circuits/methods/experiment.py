@@ -153,13 +153,17 @@ class Experiment:
             cache=self.cache,
         )
 
+    def check_metrics(self, *metrics: float | np.ndarray) -> None:
+        if not all(np.isfinite(each).all() for each in metrics):
+            raise InputError(
+                f"The metric of {self.task.name} is not finite on every prompt. Look for NaN or "
+                f"infinity in the weights of {self.model.name}, and in any metric of your own."
+            )
+
     def scores(self, baselines: np.ndarray) -> "Scores":
         """From each prompt's `PairRun.baseline`."""
         task, (clean, corrupt, right) = self.task, baselines.T
-        if not np.isfinite([clean, corrupt]).all():
-            raise InputError(
-                f"The metric of {task.name} is not finite on every prompt. Correct it."
-            )
+        self.check_metrics(clean, corrupt)
         return Scores(self.model.name, task.name, clean, corrupt, right, task.scorer.is_signed)
 
     def check_gradient(self, way_out: str) -> None:

@@ -136,6 +136,7 @@ class Linearised:
                 model, network, ids[None, None], [*frozen_sites(network), "v", "neurons"], tracked
             )
             top_logit = network.unembed(run.states[0, 0, -1]).max()
+            model.check_finite(top_logit)
             grads = torch.autograd.grad(top_logit, list(run.values["neurons"].values()))
         run.states, run.embedded = run.states.detach(), run.embedded.detach()
         for tape in run.values.values():

@@ -110,6 +110,7 @@ def measure(
         states = network.hidden(padded.clamp(min=0), {"open": count})
         logits = network.unembed(states[:, :-1]).flatten(0, 1)
         losses = F.cross_entropy(logits, padded[:, 1:].flatten(), ignore_index=-1, reduction="none")
+        model.check_finite(losses)
         each = zip(some, as_array(losses.view(len(some), -1)), as_array(opened), strict=True)
         return [{"loss": a[: len(row) - 1], "opened": b[: len(row)]} for row, a, b in each]
 

@@ -55,6 +55,7 @@ class Tracer:
         self.edges, self.pair = AttentionEdges(experiment, pair, every), pair
         self.run, self.metric = self.edges.run, experiment.task.scorer
         self.gain = self.edges.all - self.edges.none
+        experiment.check_metrics(self.gain)
         self.logits = self.run.network.unembed(self.run.states[0, 0])
         self.prediction = pair.answers[0] if len(pair.answers) == 1 else int(self.logits.argmax())
         self.follows_all = not pair.has_twin and not pair.answers  # the whole distribution

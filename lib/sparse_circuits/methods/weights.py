@@ -77,9 +77,10 @@ class HeadReader:
         model.check_additive("Reading a head's weights")
         if first_mlp not in (True, False, "all"):
             raise InputError(f"first_mlp must be True, False or 'all'; got {first_mlp!r}.")
-        self.network, self.first_mlp = model.network, first_mlp
+        self.model, self.network, self.first_mlp = model, model.network, first_mlp
         self.exact = torch.promote_types(self.network.unembedding.dtype, torch.float32)
         self.unembedding = self.network.unembedding[: model.vocab].to(self.exact)
+        model.check_finite(self.unembedding)
         embedding = self.network.tokens.weight[: model.vocab]
         self._raw = embedding if tokens is None else embedding[tokens]
 
@@ -100,6 +101,7 @@ class HeadReader:
         w_value = block.per_head(weight)[2]  # [width, kv_head, d_head]
         shared = head * w_value.shape[1] // len(block.w_out)
         values = self.embeddings(layer) @ w_value[:, shared].to(self.exact)
+        self.model.check_finite(values, block.w_out[head])
         return values, block.w_out[head].to(self.exact)
 
     def saliency(self, layer: int, values: Tensor, w_out: Tensor) -> Tensor:

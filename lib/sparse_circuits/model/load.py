@@ -269,6 +269,7 @@ def _whole(
     name = Path(hf.name_or_path).name or hf.config.model_type
     name = record.get("name") or known(source or "").get("label", name)
     loaded = Model(name, tokenizer, hf, describe(hf), source, revision)
+    loaded.check_finite(*hf.parameters())
     if loaded.is_fast and not loaded.agrees_with(lambda ids: hf(ids).logits):
         loaded = replace(loaded, _network=None)
     if gates:

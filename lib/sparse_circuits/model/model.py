@@ -287,16 +287,26 @@ class Model(Opaque):
         start, rng = self.checked_ids(self.prompt_ids(prompt)), torch.Generator().manual_seed(seed)
         self.check_length(length := start.shape[1] + tokens)
         network = replace(self.network, unembedding=self.network.unembedding[: self.vocab])
+        self.check_finite(network.unembedding)
         each = [edits] if isinstance(edits, Edit) else edits
 
         def hooks(first: int) -> list[Hooks]:
-            return [edit.hooks(network, start.shape[1], length, first) for edit in each]
+            edited = [edit.hooks(network, start.shape[1], length, first) for edit in each]
+            return [*edited, {"final": lambda _, resid: self.check_finite(resid)}]
 
         is_cached = all(edit.is_pointwise for edit in each)
         ids = sample(network, start, length, temperature, rng, None, hooks, is_cached)[0][0]
         # Decoded with the prompt, since some tokenizers drop the space before a first word.
         whole, before = self.tokenizer.decode(ids), self.tokenizer.decode(start[0])
         return whole[len(before) :]
+
+    def check_finite(self, *tensors: Tensor) -> None:
+        """A NaN fails every comparison and drops out of sums, so it could pass for a finding."""
+        if not all(tensor.sum().isfinite() for tensor in tensors):  # a sum needs no copy
+            raise InputError(
+                f"{self.name} has numbers that are not finite. Look for NaN or infinity in its "
+                "weights, and in any edits."
+            )
 
     def check_additive(self, analysis: str) -> None:
         if self.network.blocks[0].after_attention is not None:
@@ -348,8 +358,7 @@ class Model(Opaque):
         return (ids * 37 + 11) % self.vocab
 
     def _are_close(self, ours: Tensor, theirs: Tensor) -> bool:
-        if not ours.isfinite().all():
-            raise InputError(f"{self.name} gives logits that are not finite. Check its weights.")
+        self.check_finite(ours)
         ours, theirs = (
             x - x.mean(-1, keepdim=True) for x in (ours.cpu().double(), theirs.cpu().double())
         )
