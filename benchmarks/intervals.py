@@ -2,8 +2,8 @@
 
 The 128 prompts of each task, from `interval_data.py`, stand for all prompts. Each trial draws some
 of them with replacement, and asks whether its interval holds the value of all 128. A plain
-percentile bootstrap of the first crossing, on the same draws, is the yardstick for width. Trace
-sizes are drawn in the same way from the fewer prompts of the `mechanism` figure.
+percentile bootstrap of the first crossing, on the same draws, is the yardstick for width. The
+`mechanism` figure gives the first trace sizes. Greater Than and ordinary text have only 64 each.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,6 +26,7 @@ from timing import RESULTS
 
 TRIALS, SEED, SIZES = 1000, 0, (FEWEST_PROMPTS, 32)
 SIDES = ("dense", "sparse")
+TASKS = {"Greater Than": "greater-than", "IOI": "ioi"}  # by their titles
 Estimate = Callable[[np.ndarray], tuple[float, float, float]]  # prompts -> value, low and high
 Panel = tuple[str, str, int, Estimate, Estimate]  # kind, name, prompts, ours, the plain one
 
@@ -73,8 +74,11 @@ def panels() -> Iterator[Panel]:
             unit = "heads" if part == "heads" else name.removeprefix("mass, ")
             yield kind, f"{task}, {name}", len(curves[0][1]), *curve_estimates(unit, curves)
     sizes = pd.read_csv(Path(__file__).parents[1] / "figures" / "mechanism.csv")
+    further = stored("traces")
     for task, rows in sizes.groupby("task", sort=False):
-        logs = np.log([own["size"] for _, own in rows.groupby("model", sort=False)])
+        first = (own["size"] for _, own in rows.groupby("model", sort=False))
+        rest = (further.get(f"{TASKS.get(task)}/{side}/sizes", []) for side in SIDES)
+        logs = np.log([np.append(*both) for both in zip(first, rest, strict=True)])
         dense, sparse = logs[:, np.isfinite(logs).all(0)]
         for name, values in (("dense", dense), ("sparse", sparse), ("ratio", dense - sparse)):
             yield "trace sizes", f"{task}, {name}", len(values), *size_estimates(values)
