@@ -30,6 +30,7 @@ lint: $(BIN)/deno
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/deno lint lib
 	$(BIN)/deno fmt --check --line-width 100 lib
 

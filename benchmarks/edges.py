@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.methods import learned
-from sparse_circuits.methods.attribution import START_PAIRS, STEPS
-from sparse_circuits.methods.edges import wiring_of
-from sparse_circuits.methods.experiment import Experiment
+from sparse_circuits.analyses import learned
+from sparse_circuits.analyses.attribution import START_PAIRS, STEPS
+from sparse_circuits.analyses.edges import wiring_of
+from sparse_circuits.analyses.experiment import Experiment
 from timing import against_peak, ioi_of_length, save
 
 MODEL = sc.load_model("gpt2", precision="exact")

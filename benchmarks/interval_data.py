@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.files import write_tensors
-from sparse_circuits.model.model import Model
+from sparse_circuits.models.model import Model
+from sparse_circuits.support.files import write_tensors
 from sparse_circuits.tasks.task import Task
 from timing import RESULTS
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sparse_circuits.curves import (
+from sparse_circuits.analyses.curves import (
     FEWEST_PROMPTS,
     Comparison,
     Curve,
@@ -21,7 +21,7 @@ from sparse_circuits.curves import (
     resampling,
     weights,
 )
-from sparse_circuits.files import read_tensors, write_json
+from sparse_circuits.support.files import read_tensors, write_json
 from timing import RESULTS
 
 TRIALS, SEED, SIZES = 1000, 0, (FEWEST_PROMPTS, 32)

@@ -18,7 +18,7 @@ import torch
 
 import sparse_circuits as sc
 from peer import Peer
-from sparse_circuits.model import kernels
+from sparse_circuits.models import kernels
 from timing import ioi_of_length, save, timed
 
 PROMPTS, TOKENS, FEW, TURNS = 20, 15, 3, 3

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.methods.weights import HeadReader
-from sparse_circuits.model.adapter import Adapter
-from sparse_circuits.runtime import has_fast_bf16
+from sparse_circuits.analyses.weights import HeadReader
+from sparse_circuits.models.adapter import Adapter
+from sparse_circuits.support.runtime import has_fast_bf16
 from sparse_circuits.train.data import Batches, working_copy
 from sparse_circuits.train.loop import make_optimiser
 from sparse_circuits.train.objective import Objective

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.files import write_json
-from sparse_circuits.model.kernels import Packed, packing_pays
+from sparse_circuits.models.kernels import Packed, packing_pays
 from sparse_circuits.notebook.publish import package_versions
-from sparse_circuits.runtime import device_name, matmul_flops, pick_device
+from sparse_circuits.support.files import write_json
+from sparse_circuits.support.runtime import device_name, matmul_flops, pick_device
 
 RESULTS = Path(__file__).parent / "results"
 

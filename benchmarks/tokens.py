@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.runtime import has_fast_bf16
+from sparse_circuits.support.runtime import has_fast_bf16
 from timing import peak_flops, save
 
 STEPS, BATCH, CONTEXT, COLUMNS = 8, 16, 64, 4500  # the last is about the loss's vocabulary

@@ -1,5 +1,6 @@
 """The command line, apart from training and notebooks."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
+from sparse_circuits import cli
 from sparse_circuits.cli import main
 from sparse_circuits.train.memory import Size
 
@@ -76,7 +78,7 @@ def test_a_dry_run_needs_only_configurations(folders, tmp_path, capsys, monkeypa
     assert "52.3 GiB" in capsys.readouterr().out  # two models of 6.89e9 float32 weights, and 1 GiB
     assert not (tmp_path / "out").exists()
 
-    monkeypatch.setattr("sparse_circuits.runtime.free_bytes", lambda device: 40 * 2**30)
+    monkeypatch.setattr("sparse_circuits.support.runtime.free_bytes", lambda device: 40 * 2**30)
     assert main([*command, "-p", "second_sparse", "allenai/OLMo-7B-hf"]) == 2
     assert "needs 52.3 GiB" in capsys.readouterr().err
 
@@ -86,3 +88,32 @@ def test_a_dry_run_needs_only_configurations(folders, tmp_path, capsys, monkeypa
 )
 def test_the_paper_models_have_their_published_sizes(name, billions):
     assert Size.of(name).parameters / 1e9 == pytest.approx(billions, abs=0.001)
+
+
+def test_compare_names_its_heads_and_can_skip_the_loss(folders, tmp_path, capsys):
+    command = ["compare", *folders, "--task", "ioi", "-n", "2", "--force", "--no-loss"]
+    assert main([*command, "--out", str(tmp_path)]) == 0
+    models = [sc.load_model(folder) for folder in folders]
+    head = sc.compare(*models, sc.load_task("ioi", models[0], 2)).dense.heads().iloc[0]
+    assert f"keep each: {head['layer']:.0f}.{head['head']:.0f} (" in capsys.readouterr().out
+    panel = json.loads((tmp_path / "explained_effect.json").read_text())["headline"]["panels"][
+        "IOI"
+    ]
+    assert "loss" not in panel["price"]
+
+
+def test_a_figure_needs_no_transformer_lens(folders, tmp_path, monkeypatch):
+    version, find_spec = importlib.metadata.version, importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.metadata, "version", lambda name: version(name.replace("-lens", "-absent"))
+    )
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *_: find_spec(name.replace("_lens", "_absent"))
+    )
+    options = ["--task", "ioi", "-n", "2", "--force", "--no-loss", "--out", str(tmp_path)]
+    assert cli.main(["compare", *folders, *options]) == 0
+    packages = json.loads((tmp_path / "explained_effect.json").read_text())["packages"]
+    assert "torch" in packages
+    assert "transformer-lens" not in packages
+    with pytest.raises(sc.InputError, match="Install the package"):
+        tiny.load().to_transformer_lens()

@@ -16,8 +16,8 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import sparse_circuits as sc
-from sparse_circuits.files import DATA
-from sparse_circuits.model.adapter import Adapter
+from sparse_circuits.models.adapter import Adapter
+from sparse_circuits.support.files import DATA
 from sparse_circuits.train import loop
 
 ROOT = Path(__file__).parents[1]

@@ -11,8 +11,8 @@ from typing import get_args
 import pandas as pd
 
 import sparse_circuits as sc
-from sparse_circuits.methods.experiment import AblationName
-from sparse_circuits.tables import write_table
+from sparse_circuits.analyses.experiment import AblationName
+from sparse_circuits.support.tables import write_table
 
 ROOT = Path(__file__).parents[1]
 PAPER = {"greater-than": 50, "ioi": 75}  # heads for 0.9, read off the published figure

@@ -5,8 +5,8 @@ import argparse
 import pandas as pd
 
 import sparse_circuits as sc
-from sparse_circuits.model.sources import adapter_folder, base_of
-from sparse_circuits.tables import write_table
+from sparse_circuits.models.sources import adapter_folder, base_of
+from sparse_circuits.support.tables import write_table
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("adapter", help="a name or a folder, into which the two tables go")

@@ -4,9 +4,9 @@ import sys
 
 import nbformat
 
-from sparse_circuits.files import NOTEBOOKS, write_text
 from sparse_circuits.notebook.execute import execute
 from sparse_circuits.notebook.plan import declared, notebook_path
+from sparse_circuits.support.files import NOTEBOOKS, write_text
 
 # The explorer's output is a live widget, which a stored notebook cannot show.
 names = sys.argv[1:] or [p.stem for p in sorted(NOTEBOOKS.glob("*.ipynb")) if p.stem != "explore"]

@@ -11,9 +11,9 @@ from typing import Any
 
 import pandas as pd
 
-from sparse_circuits.curves import with_interval
-from sparse_circuits.files import read_json, write_text
-from sparse_circuits.model.adapter import read_card, trained_length
+from sparse_circuits.analyses.curves import with_interval
+from sparse_circuits.models.adapter import read_card, trained_length
+from sparse_circuits.support.files import read_json, write_text
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = read_json(ROOT / "data" / "published.json")

@@ -21,12 +21,12 @@ import pandas as pd
 
 import sparse_circuits as sc
 import tables
-from sparse_circuits.curves import Comparison, Curve, interval_of, weights
-from sparse_circuits.files import checksum, read_json
-from sparse_circuits.model.load import load_pair
-from sparse_circuits.model.sources import ADAPTERS, adapter_folder, base_of
+from sparse_circuits.analyses.curves import Comparison, Curve, interval_of, weights
+from sparse_circuits.models.load import load_pair
+from sparse_circuits.models.sources import ADAPTERS, adapter_folder, base_of
 from sparse_circuits.notebook.prose import measured_price
 from sparse_circuits.notebook.publish import DEFINITIONS, read_record
+from sparse_circuits.support.files import checksum, read_json
 from sparse_circuits.tasks.read import load_tasks
 
 DERIVED = {"rtol": 1e-3, "atol": 1e-4}  # the files keep six digits

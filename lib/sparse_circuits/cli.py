@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import __version__
-from .errors import InputError, NotebookError, refuse_unless
+from .support.errors import InputError, NotebookError, refuse_unless
 
 RUNS = "runs"  # holds a new folder for each command that is given no --out
 
@@ -20,8 +20,8 @@ def _figures(args: argparse.Namespace) -> None:
 
     planned = plan(args.names, args.preset, args.out, args.parameter)
 
-    from .files import writable_folder
     from .notebook.execute import check_feasible, describe_plan, download, execute
+    from .support.files import writable_folder
 
     if args.dry_run:
         print(describe_plan(planned))
@@ -35,9 +35,9 @@ def _figures(args: argparse.Namespace) -> None:
 
 
 def _sparsify(args: argparse.Namespace) -> None:
-    from .files import writable_folder
-    from .model.load import load_model
-    from .runtime import say
+    from .models.load import load_model
+    from .support.files import writable_folder
+    from .support.runtime import say
     from .train.folder import read_run, resumed_settings
     from .train.loop import Options
     from .train.recipe import make_recipe
@@ -88,8 +88,8 @@ def _task(args: argparse.Namespace, model: Any) -> Any:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from .methods.experiment import score_task
-    from .model.load import load_model
+    from .analyses.experiment import score_task
+    from .models.load import load_model
 
     model = load_model(args.model, **_loading(args))
     scores = score_task(model, _task(args, model))
@@ -102,8 +102,8 @@ def _check(args: argparse.Namespace) -> None:
 
 def _prepare_output(args: argparse.Namespace, name: str) -> Path:
     """The folder of `--out`, or the one in which a new folder will be made."""
-    from .files import writable_folder
     from .notebook.publish import check_free
+    from .support.files import writable_folder
 
     folder = writable_folder(args.out or RUNS)
     if args.out:
@@ -113,7 +113,7 @@ def _prepare_output(args: argparse.Namespace, name: str) -> Path:
 
 def _output(args: argparse.Namespace, command: str) -> tuple[Path, dict[str, Any]]:
     """Where the finished figure goes, and the parameters to record with it."""
-    from .files import new_folder
+    from .support.files import new_folder
 
     folder = Path(args.out).expanduser() if args.out else new_folder(RUNS, command)
     return folder, {key: value for key, value in vars(args).items() if key != "run"}
@@ -122,13 +122,13 @@ def _output(args: argparse.Namespace, command: str) -> tuple[Path, dict[str, Any
 def _compare(args: argparse.Namespace) -> None:
     import pandas as pd
 
-    from . import ranks
-    from .checks import Share, validated
-    from .methods.compare import compare
-    from .model.load import load_pair
+    from .analyses.compare import compare
+    from .models.load import load_pair
     from .notebook.prose import explained_caption, price
     from .notebook.publish import provenance, publish
     from .plots import plot
+    from .support import ranks
+    from .support.checks import Share, validated
 
     validated(Share, args.threshold, "--threshold")
     folder = _prepare_output(args, "explained_effect")
@@ -155,8 +155,8 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _trace(args: argparse.Namespace) -> None:
-    from .methods.traces import trace
-    from .model.load import load_model
+    from .analyses.traces import trace
+    from .models.load import load_model
     from .notebook.publish import provenance, publish_traces
 
     if args.clean is not None and args.corrupt is None:
@@ -181,8 +181,9 @@ def _trace(args: argparse.Namespace) -> None:
 
 
 def _doctor(args: argparse.Namespace) -> None:
-    from . import doctor, ranks
-    from .runtime import device_name, pick_device, say
+    from . import doctor
+    from .support import ranks
+    from .support.runtime import device_name, pick_device, say
 
     say(f"Checking {device_name(pick_device(args.device))} against the CPU in float64.")
     table, is_healthy = doctor.examine(args.device)
@@ -318,7 +319,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
 
-    from .runtime import show_warnings_plainly
+    from .support.runtime import show_warnings_plainly
 
     show_warnings_plainly()
     try:

@@ -22,14 +22,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sparse_circuits as sc
 
-from . import ranks
-from .methods.controls import with_threshold
-from .methods.edges import CircuitEdges
-from .methods.experiment import Experiment
-from .methods.learned import mask_gradient
-from .model.model import Model
-from .model.sources import KNOWN
-from .runtime import pick_device
+from .analyses.controls import with_threshold
+from .analyses.edges import CircuitEdges
+from .analyses.experiment import Experiment
+from .analyses.learned import mask_gradient
+from .models.model import Model
+from .models.sources import KNOWN
+from .support import ranks
+from .support.runtime import pick_device
 from .tasks.task import Task
 
 WORDS = [f"w{number}" for number in range(200)]

@@ -19,10 +19,10 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbconvert import HTMLExporter
 
-from ..errors import InputError, NotebookError
-from ..files import DATA, PENDING, STAGING, read_bytes, read_json, writable_folder
-from ..model.sources import fetch_weights, located, outline, resolve
-from ..runtime import (
+from ..models.sources import fetch_weights, located, outline, resolve
+from ..support.errors import InputError, NotebookError
+from ..support.files import DATA, PENDING, STAGING, read_bytes, read_json, writable_folder
+from ..support.runtime import (
     check_room,
     device_name,
     duration,

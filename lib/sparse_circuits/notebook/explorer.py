@@ -11,11 +11,11 @@ from typing import Any
 import anywidget
 import traitlets
 
-from ..errors import LISTENER, InputError
-from ..files import new_folder
-from ..methods.story import Trace
-from ..methods.traces import switched, trace
-from ..model.model import Model
+from ..analyses.story import Trace
+from ..analyses.traces import switched, trace
+from ..models.model import Model
+from ..support.errors import LISTENER, InputError
+from ..support.files import new_folder
 from ..viewer import SCRIPT, STYLE, as_data
 from .publish import provenance, publish_traces
 

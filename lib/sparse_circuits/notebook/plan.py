@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import nbformat
 from pydantic import TypeAdapter, ValidationError
 
-from ..checks import Count, Share, Whole, validated
-from ..errors import InputError, check_choice
-from ..files import NOTEBOOKS, read_data, read_text
+from ..support.checks import Count, Share, Whole, validated
+from ..support.errors import InputError, check_choice
+from ..support.files import NOTEBOOKS, read_data, read_text
 
 FIGURES = ["explained_effect", "cumulative_mass", "head_statistics"]
 PRESETS = ["quick", "full", "paper"]

@@ -9,14 +9,14 @@ import pandas as pd
 import torch
 from IPython.display import display
 
-from ..checks import PathLike
-from ..curves import FEWEST_PROMPTS, Comparison, distinct, with_interval
-from ..files import read_data
-from ..methods.heads import EffectCurve
-from ..methods.quality import measure
-from ..model.model import Model
-from ..model.sources import ADAPTERS
-from ..runtime import show_warnings_plainly
+from ..analyses.curves import FEWEST_PROMPTS, Comparison, distinct, with_interval
+from ..analyses.heads import EffectCurve
+from ..analyses.quality import measure
+from ..models.model import Model
+from ..models.sources import ADAPTERS
+from ..support.checks import PathLike
+from ..support.files import read_data
+from ..support.runtime import show_warnings_plainly
 
 
 def prepare() -> None:

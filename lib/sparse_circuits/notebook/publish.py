@@ -18,10 +18,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .. import __version__, ranks
-from ..checks import PathLike
-from ..errors import InputError
-from ..files import (
+from .. import __version__
+from ..analyses.story import Trace
+from ..models.model import Model
+from ..plots import plot
+from ..support import ranks
+from ..support.checks import PathLike
+from ..support.errors import InputError
+from ..support.files import (
     check_version,
     checksum,
     new_folder,
@@ -30,11 +34,8 @@ from ..files import (
     writable_folder,
     write_json,
 )
-from ..methods.story import Trace
-from ..model.model import Model
-from ..plots import plot
-from ..runtime import device_name, say
-from ..tables import write_table
+from ..support.runtime import device_name, say
+from ..support.tables import write_table
 from ..viewer import view
 
 VERSION = 2

@@ -13,16 +13,16 @@ import pandas as pd
 from matplotlib.figure import Figure
 from pydantic import Field, InstanceOf, SkipValidation
 
-from ..cache import code_version
-from ..checks import checked, validated
-from ..curves import Comparison, distinct
-from ..errors import refuse_unless
-from ..files import PENDING, STAGING, writable_folder
-from ..methods.compare import compare
-from ..methods.parts import GainCurve
-from ..model.load import load_model, load_pair
-from ..model.model import Model
-from ..tables import read_texts, write_table
+from ..analyses.cache import code_version
+from ..analyses.compare import compare
+from ..analyses.curves import Comparison, distinct
+from ..analyses.parts import GainCurve
+from ..models.load import load_model, load_pair
+from ..models.model import Model
+from ..support.checks import checked, validated
+from ..support.errors import refuse_unless
+from ..support.files import PENDING, STAGING, writable_folder
+from ..support.tables import read_texts, write_table
 from ..tasks.read import load_tasks
 from ..tasks.task import Task
 from .plan import KINDS, check_value, kind_of

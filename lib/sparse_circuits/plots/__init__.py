@@ -7,17 +7,17 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..checks import checked
-from ..curves import Comparison, Curve
-from ..errors import InputError, check_choice
-from ..methods.circuit import Circuit, Graph
-from ..methods.faithfulness import Evaluation, MibScores
-from ..methods.links import Link, Mass
-from ..methods.nodes import Effects
-from ..methods.patterns import Patterns
-from ..methods.quality import Quality
-from ..methods.story import Trace, Traces
-from ..tasks.scores import Scores
+from ..analyses.circuit import Circuit, Graph
+from ..analyses.curves import Comparison, Curve
+from ..analyses.faithfulness import Evaluation, MibScores
+from ..analyses.links import Link, Mass
+from ..analyses.nodes import Effects
+from ..analyses.patterns import Patterns
+from ..analyses.quality import Quality
+from ..analyses.scores import Scores
+from ..analyses.story import Trace, Traces
+from ..support.checks import checked
+from ..support.errors import InputError, check_choice
 from .curves import draw_comparison, draw_curve, draw_mass, explained_effect_figure, masses_figure
 from .graphs import draw_circuit, draw_graph, draw_link
 from .maps import (

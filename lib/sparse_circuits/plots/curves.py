@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator
 
-from ..checks import Count, validated
-from ..curves import Comparison, Curve, distinct
-from ..errors import InputError
-from ..methods.faithfulness import FaithfulnessCurve
-from ..methods.links import Mass
-from ..methods.parts import GainCurve
+from ..analyses.curves import Comparison, Curve, distinct
+from ..analyses.faithfulness import FaithfulnessCurve
+from ..analyses.links import Mass
+from ..analyses.parts import GainCurve
+from ..support.checks import Count, validated
+from ..support.errors import InputError
 from .style import (
     BLUE,
     GREEN,

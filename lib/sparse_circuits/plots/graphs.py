@@ -8,8 +8,8 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from ..methods.circuit import Circuit, Graph
-from ..methods.links import Link
+from ..analyses.circuit import Circuit, Graph
+from ..analyses.links import Link
 from .style import BLUE, GREEN, GREY, ORANGE, as_label
 
 DRAWN = 80  # circuit edges; more cannot be read

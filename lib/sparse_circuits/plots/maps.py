@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ..methods.nodes import Effects
-from ..methods.patterns import Patterns
-from ..tasks.scores import Scores
+from ..analyses.nodes import Effects
+from ..analyses.patterns import Patterns
+from ..analyses.scores import Scores
 from .style import BLUE, HALO, ORANGE, TAN, as_label, figure_of, panels
 
 SHOWN_HEADS = 16  # in a map by position

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
-from ..methods.story import Trace, Traces, percent
+from ..analyses.story import Trace, Traces, percent
 from .style import BLUE, GREEN, GREY, HALO, ORANGE, TAN, as_label, figure_of, panels
 
 LABELLED = 24  # attention edges; weaker ones are drawn thin and without their head's name

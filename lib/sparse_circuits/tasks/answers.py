@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..errors import InputError
-from ..model.model import Model
-from ..model.tokens import continuation
-from ..tables import tidy
+from ..models.model import Model
+from ..models.tokens import continuation
+from ..support.errors import InputError
+from ..support.tables import tidy
 from .task import Pair
 
 

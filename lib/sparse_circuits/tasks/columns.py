@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, check_choice, warn
-from ..model.model import Model
-from ..tables import Row, column_key, is_blank, read_table
+from ..models.model import Model
+from ..support.errors import InputError, check_choice, warn
+from ..support.tables import Row, column_key, is_blank, read_table
 from .answers import SIDES, as_list, whole_number
 from .task import Pair
 

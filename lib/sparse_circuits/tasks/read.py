@@ -12,12 +12,12 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import pandas as pd
 
-from ..checks import Count, Whole, checked
-from ..errors import InputError, check_choice, refuse_unless, warn
-from ..files import DATA, read_data
-from ..model.model import Model
-from ..runtime import say
-from ..tables import MAX_ROWS, Row
+from ..models.model import Model
+from ..support.checks import Count, Whole, checked
+from ..support.errors import InputError, check_choice, refuse_unless, warn
+from ..support.files import DATA, read_data
+from ..support.runtime import say
+from ..support.tables import MAX_ROWS, Row
 from .answers import BadRow, RowReader, has_stray_space
 from .columns import WANTED, check_ids, column_hint, read_rows, unlikely_ids
 from .task import (

@@ -14,9 +14,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..checks import Opaque
-from ..errors import InputError
-from ..model.model import Model
+from ..models.model import Model
+from ..support.checks import Opaque
+from ..support.errors import InputError
 
 CLEAN, CORRUPT = 0, 1  # their places on any axis that holds both
 

@@ -17,8 +17,8 @@ import string
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import InputError
-from ..model.model import Model
+from ..models.model import Model
+from ..support.errors import InputError
 
 PATIENCE = 2000  # failed draws in a row, after which no more pairs are thought to exist
 

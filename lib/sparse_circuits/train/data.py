@@ -24,14 +24,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .. import ranks
-from ..errors import InputError
-from ..files import DATA, read_data, read_tensors, write_tensors
-from ..model.attention import Layout
-from ..model.model import Model
-from ..model.network import FREE, Network, sample
-from ..runtime import bar, free_bytes, has_fast_bf16
-from ..tables import read_texts
+from ..core.attention import Layout
+from ..core.network import FREE, Network, sample
+from ..models.model import Model
+from ..support import ranks
+from ..support.errors import InputError
+from ..support.files import DATA, read_data, read_tensors, write_tensors
+from ..support.runtime import bar, free_bytes, has_fast_bf16
+from ..support.tables import read_texts
 from ..tasks.templates import draw_rows
 from .recipe import Recipe
 

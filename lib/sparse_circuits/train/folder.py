@@ -13,13 +13,13 @@ from typing import Any
 
 import filelock
 
-from .. import ranks
-from ..checks import PathLike
-from ..errors import InputError
-from ..files import SCRATCH, check_version, read_json, read_tensors, write_json
-from ..model import sources
-from ..model.adapter import CARD, read_card
-from ..runtime import say
+from ..models import sources
+from ..models.adapter import CARD, read_card
+from ..support import ranks
+from ..support.checks import PathLike
+from ..support.errors import InputError
+from ..support.files import SCRATCH, check_version, read_json, read_tensors, write_json
+from ..support.runtime import say
 from .loop import CHECKPOINT
 from .recipe import Recipe, from_version_1
 

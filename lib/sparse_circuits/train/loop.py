@@ -14,12 +14,12 @@ import pydantic
 import torch
 from torch import nn
 
-from .. import ranks
-from ..checks import Count, Whole
-from ..errors import InputError
-from ..files import read_tensors, write_tensors, write_text
-from ..model.adapter import Adapter
-from ..runtime import bar
+from ..models.adapter import Adapter
+from ..support import ranks
+from ..support.checks import Count, Whole
+from ..support.errors import InputError
+from ..support.files import read_tensors, write_tensors, write_text
+from ..support.runtime import bar
 from .data import Batches
 from .objective import Controller, Objective
 from .recipe import Recipe

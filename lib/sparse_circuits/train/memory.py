@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ..errors import InputError
-from ..model.adapter import Adapter
-from ..model.families import FAMILIES
-from ..model.model import linear_flops
-from ..model.network import Network
-from ..model.sites import Tape
-from ..model.sources import KNOWN, located, outline
+from ..core.network import Network
+from ..core.sites import Tape
+from ..models.adapter import Adapter
+from ..models.families import FAMILIES
+from ..models.model import linear_flops
+from ..models.sources import KNOWN, located, outline
+from ..support.errors import InputError
 from .data import COMMON, TAIL, TOKENS_AT_ONCE
 from .loop import Options
 from .objective import TrainingGates

@@ -18,11 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import ranks
-from ..model.adapter import Adapter
-from ..model.attention import Layout
-from ..model.network import Network
-from ..model.sites import Hooks
+from ..core.attention import Layout
+from ..core.network import Network
+from ..core.sites import Hooks
+from ..models.adapter import Adapter
+from ..support import ranks
 from .data import Batch, seed_for
 from .recipe import Recipe
 

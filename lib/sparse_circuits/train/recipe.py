@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from ..checks import Count, Length, Number, Whole, refusing
-from ..errors import InputError, check_choice
-from ..model.adapter import Rank
-from ..model.gates import GATES, TrainedGate
+from ..core.gates import GATES, TrainedGate
+from ..models.adapter import Rank
+from ..support.checks import Count, Length, Number, Whole, refusing
+from ..support.errors import InputError, check_choice
 
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]

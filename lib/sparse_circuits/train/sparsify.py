@@ -10,13 +10,9 @@ from typing import Any
 import torch
 from pydantic import BaseModel, Field
 
-from .. import ranks
-from ..checks import Number, PathLike, checked, validated
-from ..errors import InputError, check_choice
-from ..files import DATA, check_version, read_json, staged, writable_folder, write_json
-from ..methods.experiment import score_task
-from ..methods.quality import measure
-from ..model.adapter import (
+from ..analyses.experiment import score_task
+from ..analyses.quality import measure
+from ..models.adapter import (
     CARD,
     Adapter,
     base_fingerprint,
@@ -25,9 +21,13 @@ from ..model.adapter import (
     save_adapter,
     trained_length,
 )
-from ..model.load import check_loaded_as, load_model
-from ..model.model import Model
-from ..runtime import (
+from ..models.load import check_loaded_as, load_model
+from ..models.model import Model
+from ..support import ranks
+from ..support.checks import Number, PathLike, checked, validated
+from ..support.errors import InputError, check_choice
+from ..support.files import DATA, check_version, read_json, staged, writable_folder, write_json
+from ..support.runtime import (
     check_room,
     device_name,
     duration,
@@ -37,7 +37,7 @@ from ..runtime import (
     own_bars,
     say,
 )
-from ..tables import read_texts
+from ..support.tables import read_texts
 from ..tasks.read import load_task
 from .data import POOL, Batches, rehearsal_skills
 from .folder import Origin, claim, find_origin, read_run, resumed_settings

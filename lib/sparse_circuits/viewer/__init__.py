@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import PathLike, checked
-from ..errors import InputError
-from ..files import write_text
-from ..methods.reasons import MOST_READ
-from ..methods.story import Trace, Traces
+from ..analyses.reasons import MOST_READ
+from ..analyses.story import Trace, Traces
 from ..plots import plot
+from ..support.checks import PathLike, checked
+from ..support.errors import InputError
+from ..support.files import write_text
 
 SCRIPT, STYLE = (Path(__file__).with_name(f"viewer.{kind}") for kind in ("js", "css"))
 PAGE = """<!doctype html>

@@ -1,0 +1,1 @@
+"""The public calls: each checks its arguments, runs the core and returns a result."""

@@ -1,0 +1,135 @@
+"""Untrained controls: what a mask or damage does by itself, at a sparse model's density or loss."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+
+from ..core.gates import RandomGate, ThresholdGate
+from ..models.families import describe
+from ..models.model import Model, sharing_weights
+from ..support.checks import Number, PathLike, Share, Whole, validated
+from ..support.errors import InputError
+from ..support.runtime import analysis
+from ..support.tables import read_texts
+from .quality import SHORT, Quality, measure
+
+TOLERANCE = 0.02  # of the level that is asked for
+ROUNDS = 18  # of bisection
+
+
+def _check(dense: Model) -> None:
+    if dense.is_sparse:
+        raise InputError(f"{dense.name} already has gates. A control starts from a dense model.")
+
+
+def _on_sample(model: Model, every: int, cache: PathLike | None) -> Quality:
+    texts = list(read_texts(None))[::every]
+    return measure(model, texts, cache=cache)
+
+
+def _bisect(
+    make: Callable[[float], Model],
+    level_of: Callable[[Model], float],
+    level: float,
+    start: float,
+    end: float,
+) -> Model:
+    """The model whose level, which rises from `start` to `end`, is within 2% of `level`."""
+    nearest = math.inf
+    for _ in range(ROUNDS):
+        middle = (start + end) / 2
+        found = level_of(model := make(middle))
+        if abs(found / level - 1) < TOLERANCE:
+            return model
+        nearest = min(nearest, found, key=lambda other: abs(other - level))
+        start, end = (middle, end) if found < level else (start, middle)
+    raise InputError(
+        f"No control of this kind has the level {level:g}. The nearest has {nearest:.3g}, so ask "
+        "for that."
+    )
+
+
+def with_threshold(dense: Model, threshold: float) -> Model:
+    """Open only the attention edges whose weight exceeds `threshold`."""
+    gates = [ThresholdGate(threshold) for _ in dense.stored.blocks]
+    return replace(dense, name="Untrained threshold", _network=dense.stored.with_gates(gates))
+
+
+def threshold_control(dense: Model, density: float, cache: PathLike | None = None) -> Model:
+    """`with_threshold`, at the threshold that gives `density` on a part of the evaluation text."""
+    _check(dense)
+    return _bisect(
+        lambda logit: with_threshold(dense, 1 / (1 + math.exp(-logit))),
+        lambda control: _on_sample(control, 12, cache).density,
+        density,
+        start=16,
+        end=-40,
+    )
+
+
+def random_control(dense: Model, density: float, seed: Whole = 0) -> Model:
+    """Open a fixed random share `density` of the attention edges."""
+    _check(dense)
+    rng = torch.Generator().manual_seed(seed)
+    draws = torch.rand(*dense.shape, RandomGate.PERIOD, RandomGate.PERIOD, generator=rng)
+    counted = draws[(..., *torch.tril_indices(SHORT, SHORT))].flatten()  # where density is stated
+    wanted = density * len(counted)
+    if abs(round(wanted) / wanted - 1) >= TOLERANCE:
+        raise InputError(
+            f"A density of {density:g} is {wanted:.2g} attention edges on {SHORT} tokens, which no "
+            "mask can have. Ask for a higher one."
+        )
+    gates = [RandomGate(chosen) for chosen in draws <= counted.kthvalue(round(wanted)).values]
+    return replace(dense, name="Random mask", _network=dense.stored.with_gates(gates))
+
+
+def with_noise(dense: Model, scale: float, seed: int) -> Model:
+    """Add Gaussian noise, `scale` times its own spread, to each linear map of the blocks."""
+    hf, rng = sharing_weights(dense._hf), torch.Generator().manual_seed(seed)
+    noisy = replace(dense, name="Weight noise", _hf=hf, _network=describe(hf))
+    for block in noisy.stored.blocks:
+        for linear in block.maps.values():
+            matrix = linear.get_parameter("weight")
+            noise = torch.randn(matrix.shape, generator=rng).to(matrix)
+            matrix.data = matrix + scale * matrix.std() * noise
+    return noisy
+
+
+def noise_control(
+    dense: Model, gap: float, seed: Whole = 0, cache: PathLike | None = None
+) -> Model:
+    """`with_noise`, at the scale that costs `gap` nats on a part of the evaluation text."""
+    _check(dense)
+    if gap == 0:  # there is no damage to match
+        return with_noise(dense, 0.0, seed)
+    before = _on_sample(dense, 4, cache).loss
+    return _bisect(
+        lambda log_scale: with_noise(dense, math.exp(log_scale), seed),
+        lambda control: _on_sample(control, 4, cache).loss - before,
+        gap,
+        start=-11,
+        end=1,
+    )
+
+
+@analysis
+def control(
+    dense: Model,
+    kind: Literal["threshold", "random", "noise"],
+    level: Annotated[Number, Field(ge=0)],
+    seed: Whole = 0,
+    *,
+    cache: PathLike | None = None,
+) -> Model:
+    """A "threshold" or "random" mask of density `level`, or "noise" that costs `level` nats."""
+    if kind != "noise":
+        validated(Share, level, "A mask's density")
+    if kind == "threshold":
+        return threshold_control(dense, level, cache)
+    if kind == "random":
+        return random_control(dense, level, seed)
+    return noise_control(dense, level, seed, cache)

@@ -1,0 +1,73 @@
+"""A set of attention edges that a user gives: checking it, and carrying it to another prompt."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from ..models.model import Model
+from ..support.errors import InputError
+from ..support.runtime import say
+from .messages import AttentionEdges
+
+PLACE = ["layer", "head", "query", "key"]
+
+
+def align(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
+    """Each old position's new one, by the fewest changed, added and dropped tokens.
+
+    The last tokens always match, since they predict. Equal lengths with other words stay in place,
+    and where a word grows by a token, its last tokens match.
+    """
+    costs = np.add.outer(np.arange(len(old)), np.arange(len(new)))  # [i, j]: of old[:i] and new[:j]
+    for i, j in np.ndindex(len(old) - 1, len(new) - 1):
+        paired = costs[i, j] + (old[i] != new[j])
+        costs[i + 1, j + 1] = min(paired, costs[i, j + 1] + 1, costs[i + 1, j] + 1)
+    i, j = len(old) - 1, len(new) - 1
+    partners = {i: j}
+    while i and j:
+        if costs[i, j] == costs[i - 1, j - 1] + (old[i - 1] != new[j - 1]):
+            i, j = i - 1, j - 1
+            partners[i] = j
+        elif costs[i, j] == costs[i - 1, j] + 1:
+            i -= 1
+        else:
+            j -= 1
+    return partners
+
+
+def _is_of(edges: pd.DataFrame, tokens: Sequence[str]) -> bool:
+    """Whether the table's positions are still those of `tokens`, and were not moved by hand."""
+    known = dict(enumerate(tokens))
+    return all(
+        (edges[end].map(known) == edges.get(f"{end}_token", edges[end].map(known))).all()
+        for end in ("query", "key")
+    )
+
+
+def carried(edges: pd.DataFrame, model: Model, tokens: list[str]) -> pd.DataFrame:
+    """The places of `edges` in a prompt of `tokens`. A trace's table remembers its own prompt."""
+    if not set(PLACE) <= set(edges):
+        raise InputError(f"edges must be a table with the columns {', '.join(PLACE)}.")
+    old, places = edges.attrs.get("tokens"), edges[PLACE]
+    if old is not None and _is_of(edges, old):
+        partners = align(old, tokens)
+        places = places.assign(**{end: places[end].map(partners) for end in ("query", "key")})
+        if lost := len(places) - len(places := places.dropna().astype(int)):
+            say(f"Left out {lost} attention edges, whose tokens have no match in this prompt.")
+    for column, size in zip(PLACE, (*model.shape, len(tokens), len(tokens)), strict=True):
+        if len(bad := places[column][~places[column].isin(range(size))]):
+            raise InputError(
+                f"edges has the {column} {bad.tolist()[0]!r}. For this model and prompt, give "
+                f"whole numbers from 0 to {size - 1}."
+            )
+    pairs = set(zip(places["query"], places["key"], strict=True))
+    if any(key > query and (key, query) not in pairs for query, key in pairs):  # a square is fine
+        raise InputError("edges has a key after its query, which no token can read. Swap the two.")
+    return places
+
+
+def chosen(edges: AttentionEdges, places: pd.DataFrame) -> np.ndarray:
+    """Those of `places` that can matter. The others change nothing, live or not."""
+    every = pd.MultiIndex.from_arrays(edges.places(np.arange(len(edges))).T)
+    return np.flatnonzero(every.isin(pd.MultiIndex.from_frame(places[PLACE])))

@@ -1,0 +1,1 @@
+"""Loading, changing and exporting models."""

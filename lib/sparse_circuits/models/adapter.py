@@ -1,0 +1,189 @@
+"""Adapters: the gates and weight changes that turn a dense model into a sparse one.
+
+On disk an adapter is a folder with `weights.safetensors` and `card.json`. Neither is a name that
+peft or transformers looks for, so neither can load one by mistake and leave the gates out.
+"""
+
+import copy
+import hashlib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, Field
+from torch import Tensor, nn
+
+from ..core.block import weight
+from ..core.gates import GATES
+from ..core.network import Network
+from ..support.checks import Count, Number, validated
+from ..support.errors import InputError
+from ..support.files import (
+    check_version,
+    checksum,
+    read_json,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
+
+VERSION = 1
+CARD, WEIGHTS = "card.json", "weights.safetensors"
+Rank = Annotated[Count, Field(le=4096)]
+
+
+class Update(nn.Module):
+    """A trainable change to one linear map: `a @ b` of low rank, or a full `delta`; and a bias."""
+
+    def __init__(self, shape: torch.Size, rank: int | None, rng: torch.Generator) -> None:
+        super().__init__()
+        self.rank, (inputs, outputs) = rank, shape
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        if rank is None:
+            self.delta = nn.Parameter(torch.zeros(inputs, outputs))
+        else:
+            uniform = 2 * torch.rand(inputs, rank, generator=rng) - 1
+            self.a = nn.Parameter(uniform * inputs**-0.5)
+            self.b = nn.Parameter(torch.zeros(rank, outputs))
+
+    @torch.no_grad()
+    def add_to(self, linear: Any) -> Any:
+        """Give `linear` new weights, and leave the old ones to whatever shares them."""
+        linear.weight = nn.Parameter(linear.weight.clone(), requires_grad=False)
+        weight(linear).add_(self.delta if self.rank is None else self.a @ self.b)
+        bias = self.bias if linear.bias is None else self.bias + linear.bias
+        linear.bias = nn.Parameter(bias.to(linear.weight.dtype), requires_grad=False)
+        return linear
+
+
+class Updated(nn.Module):
+    """A frozen linear map with its update, unmerged."""
+
+    def __init__(self, base: nn.Module, update: Update, trainable: bool) -> None:
+        super().__init__()
+        self.base, self.update, self.trainable = base, update, trainable
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.trainable:  # the numbers of the merged model, without keeping a copy of it
+            return self.update.add_to(copy.deepcopy(self.base)).to(x.dtype)(x)
+        matrix, update = weight(self.base), self.update
+        rows = x.flatten(0, -2).to(matrix.dtype)
+        frozen_bias: Any = self.base.bias
+        bias = (update.bias if frozen_bias is None else update.bias + frozen_bias).to(rows.dtype)
+        if update.rank is None:
+            out = torch.addmm(bias, rows, (matrix + update.delta).to(rows.dtype))
+        else:
+            out = torch.addmm(bias, rows, matrix)
+            out = out.addmm_(rows @ update.a.to(rows.dtype), update.b.to(rows.dtype))
+        return out.unflatten(0, x.shape[:-1])
+
+
+class Adapter(nn.Module):
+    def __init__(
+        self, network: Network, gate: str, gate_bias: float, rank: int | None, seed: int = 0
+    ) -> None:
+        super().__init__()
+        rng = torch.Generator().manual_seed(seed)
+        heads = network.shape[1]
+        self.gates: Any = nn.ModuleList(
+            GATES[gate](heads, network.width, gate_bias) for _ in network.blocks
+        )
+        self.updates: Any = nn.ModuleList(
+            nn.ModuleDict({n: Update(weight(m).shape, rank, rng) for n, m in block.maps.items()})
+            for block in network.blocks
+        )
+        self.to(network.device, torch.promote_types(network.unembedding.dtype, torch.float32))
+
+    def attached(self, network: Network, trainable: bool = True) -> Network:
+        """A sparse view of `network`, which itself stays dense."""
+        return network.with_maps(
+            lambda layer, name, linear: Updated(linear, self.updates[layer][name], trainable)
+        ).with_gates(self.gates)
+
+    @torch.no_grad()
+    def continue_from(self, earlier: "Adapter") -> None:
+        """Compute what `earlier` does. Any further rank starts with b = 0, and so adds nothing."""
+        for ours, theirs in zip(self.parameters(), earlier.parameters(), strict=True):
+            ours[tuple(map(slice, theirs.shape))] = theirs
+
+    def merged(self, network: Network) -> Network:
+        """Give `network`'s modules new weights with the updates added in, and gate it."""
+        updated = network.with_maps(lambda layer, name, m: self.updates[layer][name].add_to(m))
+        return updated.with_gates(self.gates.requires_grad_(False))
+
+
+def base_fingerprint(network: Network) -> str:
+    """Tells one set of dense weights from another, whether loaded in float32 or bfloat16."""
+    sample = torch.cat([weight(b.maps["down"])[:8].flatten() for b in network.blocks])
+    return hashlib.sha256(sample.bfloat16().cpu().view(torch.uint8).numpy().data).hexdigest()[:16]
+
+
+def save_adapter(folder: Path, adapter: Adapter, card: dict[str, Any]) -> None:
+    """Write the weights, then the card, whose presence marks the adapter as complete."""
+    tensors = {
+        name: tensor.half() if name.startswith("updates.") else tensor.float()
+        for name, tensor in adapter.state_dict().items()
+    }
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise InputError("The weights grew too large to store. Train again, at a lower rate.")
+    write_tensors(folder / WEIGHTS, tensors)
+    write_json(folder / CARD, {"version": VERSION, **card, "sha256": checksum(folder / WEIGHTS)})
+
+
+class _Base(BaseModel):
+    source: str
+    revision: str | None
+    fingerprint: str
+
+
+class _Recipe(BaseModel):
+    context: Count
+
+
+class _Stage(BaseModel):
+    recipe: _Recipe
+    longest: Count | None = None
+
+
+class Card(BaseModel):
+    """What loading an adapter relies on."""
+
+    base: _Base
+    gate: Literal["budget", "paper"]
+    gate_bias: Number
+    rank: Rank | None
+    stages: list[_Stage]
+    sha256: str
+
+
+def read_card(folder: Path) -> dict[str, Any]:
+    card = read_json(folder / CARD)
+    check_version(card, VERSION, folder / CARD)
+    validated(Card, card, folder / CARD)
+    return card
+
+
+def trained_length(card: dict[str, Any]) -> int | None:
+    """Tokens in the longest row of any stage."""
+    lengths = (
+        stage.get("longest") or stage["recipe"]["context"] for stage in card.get("stages", [])
+    )
+    return max(lengths, default=None)
+
+
+def load_adapter(folder: Path, network: Network) -> Adapter:
+    card = read_card(folder)
+    if card["base"]["fingerprint"] != base_fingerprint(network):
+        raise InputError(
+            f"The adapter in {folder} was trained on other weights than this base model's. "
+            f"Its card names {card['base']['source']!r}; use that as the base."
+        )
+    tensors, _ = read_tensors(folder / WEIGHTS)
+    if checksum(folder / WEIGHTS) != card["sha256"]:
+        raise InputError(f"{folder / WEIGHTS} is damaged, or is not its card's. Copy both again.")
+    adapter = Adapter(network, card["gate"], float(card["gate_bias"]), card["rank"])
+    try:
+        adapter.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise InputError(f"The card in {folder} does not fit its weights. Restore it.") from error
+    return adapter

@@ -1,0 +1,390 @@
+"""The model object that every analysis takes."""
+
+import copy
+import functools
+import hashlib
+import importlib.util
+import itertools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from ..core.network import Network, sample
+from ..core.sites import Hooks, Tape
+from ..support.checks import Count, Number, Opaque, PathLike, Whole, checked
+from ..support.errors import InputError
+from ..support.runtime import check_room
+from . import export
+from .adapter import trained_length
+from .edits import Edit
+from .families import FAMILIES, describe
+from .tokens import labels
+from .widened import widened
+
+PROBE = 24  # tokens on which two forward passes are compared
+
+
+def sharing_weights(hf: Any) -> Any:
+    """A frozen copy in eval mode that shares the weights' memory, and can be changed freely."""
+    shared: dict[int, Any] = {
+        id(p): nn.Parameter(p.clone() if p.is_inference() else p.detach(), requires_grad=False)
+        for p in hf.parameters()
+    }
+    return copy.deepcopy(hf, shared).eval()
+
+
+def linear_flops(hf: Any) -> int:
+    """Two operations for each weight of a matrix that is not an embedding."""
+    tables = [m for m in hf.modules() if isinstance(m, nn.Embedding)] + [hf.get_output_embeddings()]
+    skipped = {id(table.weight) for table in tables}
+    return sum(2 * p.numel() for p in hf.parameters() if p.ndim > 1 and id(p) not in skipped)
+
+
+def _sketch(tensor: Tensor) -> Tensor:
+    if tensor.ndim != 2 or not tensor.is_floating_point():
+        return tensor
+    return tensor @ torch.arange(tensor.shape[1], device=tensor.device).square().cos().to(tensor)
+
+
+def _sha256(header: bytes, tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256(header)
+    for tensor in tensors:
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Model(Opaque):
+    """A causal language model, dense or sparse. `load_model` makes one."""
+
+    wanted = "a model from load_model"
+
+    name: str
+    tokenizer: Any
+    _hf: Any  # private: its own forward pass knows nothing of the gates
+    _network: Network | None
+    source: str | None = None  # the hub name or folder of the dense weights
+    revision: str | None = None
+    card: dict[str, Any] = field(default_factory=dict)  # how a sparse model was trained
+    folder: Path | None = None  # of its adapter, which also holds the training log
+    context: int | None = None  # the longest prompt that it takes, if that is not its window
+    precision: str = "exact"  # or "fast", which patches heads by differences in bfloat16
+
+    def __repr__(self) -> str:
+        layers, heads = self.shape
+        kind = "sparse" if self.is_sparse else "dense"
+        return f"<{self.name}: {kind}, {layers} layers of {heads} heads, on {self.device}>"
+
+    @property
+    def is_fast(self) -> bool:
+        return self._network is not None
+
+    @functools.cached_property
+    def network(self) -> Network:
+        """For analyses, which compute in at least float32."""
+        return widened(self.stored)
+
+    @property
+    def stored(self) -> Network:
+        """The network on the model's own modules, for training and changing it."""
+        if self._network is None:
+            raise InputError(
+                f"{self.name} (architecture {self._hf.config.model_type!r}) is not on the fast "
+                "path, so only score_task, patch_heads, explained_effect and compare work on it. "
+                f"For the rest, use a model of one of these families: {', '.join(FAMILIES)}."
+            )
+        return self._network
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.is_fast and self.network.blocks[0].gate is not None
+
+    @property
+    def device(self) -> torch.device:
+        return self._hf.device
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Layers, and heads in each."""
+        config = self._hf.config.get_text_config()
+        return config.num_hidden_layers, config.num_attention_heads
+
+    @property
+    def window(self) -> int:
+        """The architecture's limit. Past LongRoPE's switch, a batch would change short prompts."""
+        config = self._hf.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return rope["original_max_position_embeddings"]
+        return getattr(config, "max_position_embeddings", 2**31)
+
+    @property
+    def vocab(self) -> int:
+        """Tokens that exist, without the embedding's padding rows."""
+        return min(len(self.tokenizer), self._hf.get_input_embeddings().num_embeddings)
+
+    @property
+    def flops_per_token(self) -> int:
+        """Arithmetic in the blocks' linear maps, for one token of one forward pass."""
+        return linear_flops(self._hf)
+
+    @property
+    def bos(self) -> int:
+        for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
+            if token is not None:
+                return token
+        raise InputError(
+            f"The tokenizer of {self.name} has no beginning-of-sequence or end-of-text token. "
+            "Set its bos_token."
+        )
+
+    @functools.cached_property
+    def vocabulary_digest(self) -> str:
+        """Equal for two models exactly when their token ids mean the same."""
+        return hashlib.sha256(repr(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
+
+    @property
+    def digest(self) -> str:
+        """A hash of all that decides the logits: configuration, weights and gates.
+
+        Weights that were handed over or shared can be edited at any time. A cheap product of
+        each with a fixed vector shows whether the slow hash has to be taken again.
+        """
+        config = {k: v for k, v in self._hf.config.to_dict().items() if not k.startswith("_")}
+        gates = [block.gate for block in self.network.blocks] if self.is_sparse else []
+        modules = filter(None, [self._hf, *gates])
+        tensors = [x for module in modules for x in module.state_dict().values()]
+        header = repr((sorted(config.items()), gates)).encode()
+        quick = _sha256(header, map(_sketch, tensors))
+        if quick not in self._digests:
+            self._digests[quick] = _sha256(header, tensors)
+        return self._digests[quick]
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, str]:
+        return {}
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def encode(self, text: str, bos: bool = True, *, most: int | None = None) -> list[int]:
+        """Token ids, with exactly one beginning-of-sequence token unless `bos` is false.
+
+        `most` keeps that many, and spares the work on text beyond them.
+        """
+        if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+            raise InputError(f"{text!r:.60} is not valid text. Give one string.")
+        text = text if most is None else text[: 2 * most * self._longest_token]
+        ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        while bos and ids[:1] == [self.bos]:
+            ids = ids[1:]
+        ids = ([self.bos, *ids] if bos else ids)[:most]
+        if max(ids, default=0) >= self._hf.get_input_embeddings().num_embeddings:
+            raise InputError(
+                f"The token {self.pieces([max(ids)])[0]!r} has no embedding in {self.name}. After "
+                "adding tokens, call resize_token_embeddings on the transformers model."
+            )
+        return ids
+
+    def checked_heads(self, heads: Any, may_be_empty: bool = False) -> list[tuple[int, int]]:
+        """`heads` as a list of (layer, head) pairs. None stands for all of them."""
+        every = list(itertools.product(*map(range, self.shape)))
+        chosen: Any = every if heads is None else heads
+        chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+        for head in chosen if chosen or may_be_empty else [None]:
+            parts = tuple(head) if isinstance(head, Iterable) else ()
+            if any(map(np.ndim, parts)) or parts not in every:
+                raise InputError(
+                    f"{head!r} is not a head of {self.name}. Give a list of (layer, head) pairs, "
+                    f"from (0, 0) to {every[-1]}."
+                )
+        return [(int(layer), int(head)) for layer, head in chosen]
+
+    def pieces(self, ids: Any) -> list[str]:
+        """The text of each token, taken alone."""
+        return [labels(self.tokenizer, [token])[0] for token in ids]
+
+    def labels(self, ids: Any) -> list[str]:
+        """The text of each token of a prompt, in which a character may be split over several."""
+        return labels(self.tokenizer, ids)
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """`encode`, for a prompt that has to fit. Text far beyond the window is never tokenised."""
+        if len(ids := self.encode(text, most=self.window + 1)) > self.window:
+            raise InputError(
+                f"This prompt is beyond the context window of {self.name}, which is "
+                f"{self.window:,} tokens. Use shorter text."
+            )
+        self.check_length(len(ids))
+        return ids
+
+    def check_window(self, length: int) -> None:
+        if length > self.window:
+            raise InputError(
+                f"{length:,} tokens do not fit the context window of {self.name}, which is "
+                f"{self.window:,}. Use shorter text."
+            )
+
+    def check_length(self, length: int) -> None:
+        """Refuse a prompt, with any tokens to be generated, that is longer than the model takes."""
+        self.check_window(length)
+        if self.context is not None and length > self.context:
+            trained = trained_length(self.card)
+            why = f"It was trained on up to {trained}, and may predict badly beyond. "
+            raise InputError(
+                f"{self.name} takes {self.context} tokens, and this needs {length}. "
+                f"{why if self.card else ''}To go further, load it with context={length} "
+                f"(--context {length}, -p context {length}). measure(context={length}) shows what "
+                "that costs."
+            )
+
+    def checked_ids(self, ids: Any) -> Tensor:
+        wanted = "ids must be whole numbers shaped [batch, pos], such as [model.encode(text)]."
+        try:
+            ids = torch.atleast_2d(torch.as_tensor(ids))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(wanted) from error
+        if ids.ndim != 2 or ids.numel() == 0 or ids.is_floating_point():
+            raise InputError(wanted)
+        if ids.min() < 0 or ids.max() >= self._hf.get_input_embeddings().num_embeddings:
+            raise InputError(f"An id is outside the vocabulary of {self.name}. Use its tokenizer.")
+        self.check_length(ids.shape[1])
+        return ids.to(self.device, torch.long)
+
+    @torch.no_grad()
+    def logits(self, ids: Any) -> Tensor:
+        """[batch, pos, vocab]. The ids are used as given: no token is added."""
+        ids = self.checked_ids(ids)
+        if not self.is_fast:
+            return self._hf(ids).logits
+        return self.network.unembed(self.network.hidden(ids))
+
+    @torch.no_grad()
+    def patterns(self, ids: Any) -> Tensor:
+        """[batch, layer, head, query, key]. A closed attention edge is exactly 0."""
+        self.network.hidden(self.checked_ids(ids), {"pattern": (patterns := Tape())})
+        return patterns.stack(1)
+
+    @checked
+    def generate(
+        self,
+        prompt: str,
+        tokens: Count = 20,
+        temperature: Annotated[Number, Field(ge=0)] = 0.0,
+        seed: Whole = 0,
+        *,
+        edits: Edit | Sequence[Edit] = (),
+    ) -> str:
+        """The text of the next `tokens` tokens. Temperature 0 takes the likeliest each time."""
+        start, rng = self.checked_ids(self.prompt_ids(prompt)), torch.Generator().manual_seed(seed)
+        self.check_length(length := start.shape[1] + tokens)
+        network = replace(self.network, unembedding=self.network.unembedding[: self.vocab])
+        self.check_finite(network.unembedding)
+        each = [edits] if isinstance(edits, Edit) else edits
+
+        def hooks(first: int) -> list[Hooks]:
+            edited = [edit.hooks(network, start.shape[1], length, first) for edit in each]
+            return [*edited, {"final": lambda _, resid: self.check_finite(resid)}]
+
+        is_cached = all(edit.is_pointwise for edit in each)
+        ids = sample(network, start, length, temperature, rng, None, hooks, is_cached)[0][0]
+        # Decoded with the prompt, since some tokenizers drop the space before a first word.
+        whole, before = self.tokenizer.decode(ids), self.tokenizer.decode(start[0])
+        return whole[len(before) :]
+
+    def check_finite(self, *tensors: Tensor) -> None:
+        """A NaN fails every comparison and drops out of sums, so it could pass for a finding."""
+        if not all(tensor.sum().isfinite() for tensor in tensors):  # a sum needs no copy
+            raise InputError(
+                f"{self.name} has numbers that are not finite. Look for NaN or infinity in its "
+                "weights, and in any edits."
+            )
+
+    def check_additive(self, analysis: str) -> None:
+        if self.network.blocks[0].after_attention is not None:
+            raise InputError(
+                f"{analysis} cannot be used on {self.name} (architecture "
+                f"{self._hf.config.model_type!r}): it normalises the sum of its heads' outputs, so "
+                "no head writes to the residual stream by itself. Use patch_heads or trace."
+            )
+
+    def to_transformers(self) -> Any:
+        """A transformers model with the same logits, gates included, and weights of its own."""
+        return export.to_transformers(self._hf, self.stored, self.name, self.card, self.context)
+
+    @checked
+    def save_pretrained(self, folder: PathLike) -> Path:
+        """Write `to_transformers()` with its code, its tokenizer and a card, into a new folder."""
+        exported = export.to_transformers(
+            self._hf, self.stored, self.name, self.card, self.context, shares_weights=True
+        )
+        return export.save(exported, self.tokenizer, self.bos, folder)
+
+    def in_float32(self) -> "Model":
+        """With its bfloat16 weights widened for good, as another library's forward pass needs."""
+        if self._hf.dtype != torch.bfloat16:
+            return self
+        needed = 2 * sum(weights.nbytes for weights in self._hf.parameters())
+        way_out = "Use a larger device or a smaller model."
+        check_room(f"A float32 copy of {self.name}", needed, self.device, way_out)
+        hf = sharing_weights(self._hf).float()
+        network = describe(hf) if self.is_fast else None
+        if network and self.is_sparse:
+            network = network.with_gates([block.gate for block in self.stored.blocks if block.gate])
+        return replace(self, _hf=hf, _network=network)
+
+    def to_transformer_lens(self) -> Any:
+        """A `TransformerBridge` with the same logits, gates included. It shares the weights."""
+        if importlib.util.find_spec("transformer_lens") is None:
+            raise InputError("This needs TransformerLens. Install the package transformer-lens.")
+        from .lens import boot  # importing TransformerLens takes seconds
+
+        hf, tokenizer = sharing_weights(self._hf), copy.deepcopy(self.tokenizer)
+        bridge = boot(hf, tokenizer, self._network, self.check_length)
+        if not self.is_sparse and not self.agrees_with(bridge):  # gates can tip on rounding
+            raise InputError(
+                f"TransformerLens gives other logits than transformers for {self.name}, so it "
+                "misses an option of its configuration. Choose another model."
+            )
+        return bridge
+
+    def _probe(self) -> Tensor:
+        ids = torch.arange(min(PROBE, self.window), device=self.device)[None]
+        return (ids * 37 + 11) % self.vocab
+
+    def _are_close(self, ours: Tensor, theirs: Tensor) -> bool:
+        self.check_finite(ours)
+        ours, theirs = (
+            x - x.mean(-1, keepdim=True) for x in (ours.cpu().double(), theirs.cpu().double())
+        )
+        tolerance = 0.15 if self._hf.dtype == torch.bfloat16 else 1e-3
+        return bool((ours - theirs).norm() <= tolerance * theirs.norm())
+
+    @torch.no_grad()
+    def agrees_with(self, other: Callable[[Tensor], Tensor]) -> bool:
+        """Whether `other` gives this model's logits, but for rounding."""
+        ids = self._probe()[:, : self.context]
+        return self._are_close(self.logits(ids), other(ids))
+
+    @torch.no_grad()
+    def is_causal(self) -> bool:
+        """Whether changing the later tokens leaves the earlier ones' logits as they are."""
+        ids = self._probe().repeat(2, 1)
+        ids[1, 2:] = 0
+        return self._are_close(*self.logits(ids)[:, :2])
+
+
+def check_same_tokens(first: Model, second: Model) -> None:
+    if first.vocabulary_digest != second.vocabulary_digest:
+        raise InputError(
+            f"{first.name} and {second.name} have different tokenizers, so they cannot be run on "
+            "the same prompts. Compare models that share one, or analyse each on its own."
+        )

@@ -1,0 +1,140 @@
+"""From what a user types to where the weights are, and why the hub would not give them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import hf_hub_download
+
+from ..support.errors import InputError
+from ..support.files import DATA, read_data, read_json
+from .adapter import CARD, read_card
+from .export import is_exported, sparse_class
+
+KNOWN = read_data("models.json")["models"]  # hub name -> label, revision, short name
+ADAPTERS = DATA / "adapters"
+
+
+def adapter_folder(model: Any) -> Path | None:
+    """The folder of the adapter that `model` names, or None if it names something else."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    for folder in (Path(model).expanduser(), ADAPTERS / model):
+        if (folder / CARD).is_file():
+            return folder
+    return None
+
+
+def base_of(adapter: Path) -> tuple[str, str | None]:
+    """The hub name or folder of an adapter's dense model, and its revision."""
+    base = read_card(adapter)["base"]
+    inside = adapter / base["source"]
+    return str(inside) if inside.is_dir() else base["source"], base["revision"]
+
+
+def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple[str, str | None]:
+    """A folder's absolute path, or a model's full hub name with its pinned revision."""
+    path = Path(model).expanduser()
+    if (path / "adapter_config.json").is_file():
+        raise InputError(
+            f"{path} holds a peft adapter, which would be ignored. Merge it with peft's "
+            "merge_and_unload, and save the result in a folder of its own."
+        )
+    if (path / "config.json").is_file():
+        return str(path.resolve()), None
+    for name, record in KNOWN.items():
+        if model in (name, record["short"]):
+            return name, revision or record.get("revision")
+    if (path / "run.json").is_file():
+        raise InputError(f"Training in {path} has not finished. Repeat its command to resume it.")
+    if not str(model).strip():
+        raise InputError("The model's name is empty. Give a hub name, such as gpt2, or a folder.")
+    if path.exists() or not isinstance(model, str) or model.startswith((".", "/", "~")):
+        raise InputError(
+            f"{path} is not a folder with a model (config.json) or an adapter ({CARD}). "
+            "Check the path."
+        )
+    return model, revision
+
+
+def known(source: str) -> dict[str, Any]:
+    """Our record of a hub model. A copy of gated weights is known by its folder's name."""
+    parts = Path(source).parts
+    for name, record in KNOWN.items():
+        is_copy = Path(name).name in parts[-1:] or f"models--{name.replace('/', '--')}" in parts
+        if source == name or (is_copy and "gate" in record):
+            return record
+    return {}
+
+
+@contextlib.contextmanager
+def explained_failures(source: str) -> Iterator[None]:
+    """Refuse with the message of the hub or of transformers, whose errors share no class."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot load {source!r}: {error}") from error
+
+
+def outline(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The model's modules without their weights, from its configuration alone."""
+    with explained_failures(source):
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(source, revision=revision)
+        if is_exported(settings, source):
+            cls = sparse_class(settings["model_type"])
+            with torch.device("meta"):
+                return cls(cls.config_class.from_dict(settings))
+        config = transformers.AutoConfig.from_pretrained(
+            source, revision=revision, trust_remote_code=trust_remote_code
+        )
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(
+                config, trust_remote_code=trust_remote_code
+            )
+
+
+def _fetch(source: str, name: str, revision: str | None) -> Path:
+    if Path(source).is_dir():
+        return Path(source, name)
+    return Path(hf_hub_download(source, name, revision=revision))
+
+
+def fetch_weights(source: str, revision: str | None, config: Any) -> str | None:
+    """Download weights that are safetensors, and refuse others. Gives a hub model's commit."""
+    named, unreachable = getattr(config, "transformers_weights", None), None
+    names = [named] if named else ["model.safetensors", "model.safetensors.index.json"]
+    with explained_failures(source):
+        for name in (name for name in names if name.endswith((".safetensors", ".index.json"))):
+            try:
+                file = _fetch(source, name, revision)
+            except hub_errors.RemoteEntryNotFoundError:
+                continue
+            except hub_errors.LocalEntryNotFoundError as error:  # offline, it may be the next name
+                unreachable = error
+                continue
+            is_index = file.suffix == ".json" and file.exists()
+            shards = set(read_json(file)["weight_map"].values() if is_index else ())
+            if file.exists() and all(shard.endswith(".safetensors") for shard in shards):
+                commit = None if Path(source).is_dir() else file.parent.name
+                for shard in sorted(shards):
+                    _fetch(source, shard, commit)
+                return commit
+        if unreachable:
+            raise unreachable
+    raise InputError(
+        f"Cannot load {source!r}: it has no safetensors weights, and pickled ones are never read. "
+        "Convert them."
+    )
+
+
+def located(model: str) -> tuple[str, str | None]:
+    """Where the weights of `model` are, or for an adapter, those of its base."""
+    adapter = adapter_folder(model)
+    return resolve(*base_of(adapter)) if adapter else resolve(model)

@@ -1,0 +1,1 @@
+"""What every layer above the core needs: errors, checks, files and devices."""

@@ -1,0 +1,80 @@
+"""What was stored with a released version still opens.
+
+`released/v1` was written by the first release, on a tiny random model. Never regenerate it.
+"""
+
+import json
+import shutil
+
+import pytest
+
+import sparse_circuits as sc
+import tiny
+import verify
+from sparse_circuits.models import sources
+from sparse_circuits.models.adapter import read_card
+from sparse_circuits.train.sparsify import read_stages
+
+V1 = tiny.ROOT / "tests" / "released" / "v1"
+EXPECTED = json.loads((V1 / "expected.json").read_text())
+
+
+def some_logits(model):
+    return model.logits([list(range(5, 25))])[0, -1, :8].tolist()
+
+
+@pytest.fixture(scope="module")
+def dense():
+    return sc.load_model(V1 / "adapter" / "base", device="cpu")
+
+
+def test_an_adapter_opens():
+    sparse = sc.load_model(V1 / "adapter", device="cpu")
+    assert some_logits(sparse) == pytest.approx(EXPECTED["adapter_logits"], abs=1e-4)
+
+
+def test_an_unfinished_run_resumes_to_the_released_result(dense, tmp_path, capsys):
+    folder = shutil.copytree(V1 / "unfinished", tmp_path / "run")
+    sparse = sc.sparsify(dense, folder, steps=10, init=V1 / "adapter", **EXPECTED["settings"])
+    assert "Resuming after step 5" in capsys.readouterr().err
+    assert some_logits(sparse) == pytest.approx(EXPECTED["finished_logits"], abs=2e-3)
+
+
+@pytest.mark.parametrize("init", [None, "gone", "better"])
+def test_an_unfinished_run_resumes_without_its_start_or_its_settings(dense, tmp_path, init):
+    sc.sparsify(dense, tmp_path / "better", steps=2, init=V1 / "adapter", **EXPECTED["settings"])
+    folder = shutil.copytree(V1 / "unfinished", tmp_path / "run")
+    for _ in ("unfinished", "finished"):
+        sparse = sc.sparsify(dense, folder, init=init and tmp_path / init)
+        assert some_logits(sparse) == pytest.approx(EXPECTED["finished_logits"], abs=2e-3)
+    numbers = [stage.get("number", 1) for stage in sparse.card["stages"]]
+    assert numbers == ([1, 2] if init == "better" else [2])  # the later card lists the first stage
+
+
+def test_the_released_gpt2_and_its_recipe_are_kept():
+    card = read_card(sources.ADAPTERS / "sparse-gpt2-early")
+    assert card["sha256"] == "1bb3cb5f5db51f677075bfb704cd39e73a88e3aadd3f36a5781a379c2aa02cd1"
+    released = read_stages(str(V1 / "recipe.json"))["stages"]
+    assert read_stages("sparse-gpt2-early")["stages"] == released
+    assert read_stages("sparse-gpt2")["stages"][: len(released)] == released
+
+
+def test_a_circuit_opens(dense):
+    circuit = sc.load_circuit(V1 / "circuit.json")
+    found = sc.evaluate_circuit(dense, sc.load_task("ioi", dense, 3), circuit)
+    assert len(circuit) == EXPECTED["circuit_edges"]
+    assert found.faithfulness == pytest.approx(EXPECTED["faithfulness"], abs=1e-3)
+
+
+def test_a_recipe_opens():
+    assert [stage["steps"] for stage in read_stages(str(V1 / "recipe.json"))["stages"]] == [
+        400,
+        340,
+        1280,
+    ]
+
+
+def test_a_figure_opens_and_its_sample_follows_from_its_models(monkeypatch, capsys):
+    monkeypatch.chdir(V1)
+    assert list(verify.failures(V1 / "figure", seed=0)) == []
+    assert "skipped its counts, for an earlier definition" in capsys.readouterr().out
