@@ -18,8 +18,9 @@ import torch
 import sparse_circuits as sc
 from sparse_circuits.analyses import learned
 from sparse_circuits.analyses.attribution import START_PAIRS, STEPS
-from sparse_circuits.analyses.edges import wiring_of
-from sparse_circuits.analyses.experiment import Experiment
+from sparse_circuits.analyses.recorders import CircuitRecorder
+from sparse_circuits.core.circuit_edges import wiring_of
+from sparse_circuits.core.learned import mask_gradient
 from timing import against_peak, ioi_of_length, save
 
 MODEL = sc.load_model("gpt2", precision="exact")
@@ -36,11 +37,11 @@ def gradients() -> dict[str, Any]:
     tokens, exact = task.changed * len(task), sc.attribute_edges(MODEL, task, "eap")
     eap_ig, _ = against_peak(lambda: sc.attribute_edges(MODEL, task), tokens * EAP_IG)
 
-    batches = learned.Batches(Experiment(MODEL, task), 0)
+    batches = learned.Batches(CircuitRecorder(MODEL, task), 0)
     bases, kept = [batches[update] for update in range(20)], exact.top(SIZE).kept
-    learned.mask_gradient(bases[0], kept)  # packs the weights, once for a whole fit
+    mask_gradient(bases[0], kept)  # packs the weights, once for a whole fit
     flops = len(bases) * learned.PAIRS * task.changed * UPDATE
-    update, _ = against_peak(lambda: [learned.mask_gradient(base, kept) for base in bases], flops)
+    update, _ = against_peak(lambda: [mask_gradient(base, kept) for base in bases], flops)
     rows = {"eap_ig": eap_ig, "update": update | {"seconds": update["seconds"] / len(bases)}}
 
     if python := os.environ.get("AUTO_CIRCUIT_PYTHON"):

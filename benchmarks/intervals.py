@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sparse_circuits.analyses.curves import (
+from sparse_circuits.analyses.curves import Comparison, Curve
+from sparse_circuits.core.counts import (
     FEWEST_PROMPTS,
-    Comparison,
-    Curve,
     interval_of,
     resampling,
     weights,

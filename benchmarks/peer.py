@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparse_circuits.tasks.task import Pair, stack_pairs
+from sparse_circuits.core.metrics import Pair
+from sparse_circuits.core.pairs import stack_pairs
 
 
 class Peer:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.analyses.weights import HeadReader
+from sparse_circuits.core.maps import HeadReader
 from sparse_circuits.models.adapter import Adapter
 from sparse_circuits.support.runtime import has_fast_bf16
 from sparse_circuits.train.data import Batches, working_copy
@@ -27,7 +27,7 @@ HEADS, WIDTH = MODEL.shape[1], MODEL.network.width
 
 @torch.no_grad()
 def heads() -> dict[str, Any]:
-    layer, vocab, reader = 6, MODEL.vocab, HeadReader(MODEL, first_mlp=True)
+    layer, vocab, reader = 6, MODEL.vocab, HeadReader(MODEL.network, MODEL.vocab, first_mlp=True)
     flops = 2 * vocab * (HEADS * 64 * (vocab + 2 * WIDTH) + 8 * WIDTH**2)
     screened = MODEL.device.type == "cpu" and has_fast_bf16(MODEL.device)
     row, frame = against_peak(
@@ -36,7 +36,7 @@ def heads() -> dict[str, Any]:
         torch.bfloat16 if screened else torch.float32,
     )
     unit = torch.nn.functional.normalize(reader.unembedding, dim=1)
-    values, w_out = reader.factors(layer, 0)
+    _, values, w_out, _ = reader.table(layer, 0)
 
     def direct() -> float:  # every head costs the same this way, so one stands for the layer
         tops = [(rows @ w_out @ unit.T).argmax(1) for rows in values.split(1024)]

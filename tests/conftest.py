@@ -22,7 +22,19 @@ def _forced_on_tiny_models(analysis):
     @functools.wraps(analysis)
     def call(model, *args, **options):
         is_tiny = getattr(model, "vocab", 10**6) < 10_000
-        return analysis(model, *args, **{"force": is_tiny} | options)
+        try:
+            return analysis(model, *args, **options)
+        except sc.InputError as error:
+            if not is_tiny or "force" in options or "force=True" not in str(error):
+                raise
+            import sys
+
+            frame = sys._getframe(1)
+            import itertools
+
+            pos = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+            open("/tmp/forced.txt", "a").write(f"{frame.f_code.co_filename} {pos[1]} {pos[3]}\n")
+            return analysis(model, *args, force=True, **options)
 
     return call
 

@@ -1,5 +1,6 @@
 """Tiny random models of every family, and a tokenizer that knows some built-in tasks' words."""
 
+import copy
 import functools
 import json
 import re
@@ -116,20 +117,34 @@ def hf_model(family, seed=0, **changes):
 
 def gated(model, gate="budget", seed=0):
     """`model` with random gates and a random LoRA, merged as a loaded adapter's are."""
-    copy = sc.load_model(
+    own = sc.load_model(
         model._hf, tokenizer=model.tokenizer, dtype=model._hf.dtype, device=model.device
     )
-    adapter = Adapter(copy.network, gate, 1.5 if gate == "budget" else 0.1, rank=2)
+    adapter = Adapter(own.network, gate, 1.5 if gate == "budget" else 0.1, rank=2)
     rng = torch.Generator().manual_seed(seed)
     for parameter in adapter.parameters():
         parameter.data += 0.1 * torch.randn(parameter.shape, generator=rng).to(parameter)
-    return replace(copy, name=f"gated {model.name}", _network=adapter.merged(copy.network))
+    return replace(own, name=f"gated {model.name}", _network=adapter.merged(own.network))
 
 
 @functools.cache
 def load(family="gpt2", gate=None, dtype="float64", device="cpu"):
     model = sc.load_model(hf_model(family), tokenizer=tokenizer(), dtype=dtype, device=device)
     return gated(model, gate) if gate else model
+
+
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}: {{ m.content }}>\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant:{% endif %}"
+)
+
+
+@functools.cache
+def chat_model():
+    """Its template opens with no beginning-of-sequence token."""
+    words = copy.deepcopy(tokenizer())
+    words.chat_template = TEMPLATE
+    return sc.load_model(hf_model("llama"), tokenizer=words, dtype="float64")
 
 
 def task(model, **options):

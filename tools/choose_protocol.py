@@ -11,7 +11,7 @@ from typing import get_args
 import pandas as pd
 
 import sparse_circuits as sc
-from sparse_circuits.analyses.experiment import AblationName
+from sparse_circuits.analyses.ablations import AblationName
 from sparse_circuits.support.tables import write_table
 
 ROOT = Path(__file__).parents[1]

@@ -21,7 +21,8 @@ import pandas as pd
 
 import sparse_circuits as sc
 import tables
-from sparse_circuits.analyses.curves import Comparison, Curve, interval_of, weights
+from sparse_circuits.analyses.curves import Comparison, Curve
+from sparse_circuits.core.counts import interval_of, weights
 from sparse_circuits.models.load import load_pair
 from sparse_circuits.models.sources import ADAPTERS, adapter_folder, base_of
 from sparse_circuits.notebook.prose import measured_price

@@ -3,7 +3,6 @@ from .analyses.circuit import load_circuit as load_circuit
 from .analyses.compare import compare as compare
 from .analyses.controls import control as control
 from .analyses.decoys import decoy as decoy
-from .analyses.experiment import score_task as score_task
 from .analyses.faithfulness import evaluate_circuit as evaluate_circuit
 from .analyses.faithfulness import faithfulness_curve as faithfulness_curve
 from .analyses.faithfulness import mib_scores as mib_scores
@@ -11,12 +10,13 @@ from .analyses.heads import explained_effect as explained_effect
 from .analyses.links import mediation as mediation
 from .analyses.nodes import patch_heads as patch_heads
 from .analyses.nodes import patch_layers as patch_layers
-from .analyses.paths import patch_paths as patch_paths
+from .analyses.nodes import patch_paths as patch_paths
 from .analyses.patterns import head_patterns as head_patterns
 from .analyses.quality import measure as measure
 from .analyses.quality import skills as skills
 from .analyses.runs import patch as patch
 from .analyses.runs import run as run
+from .analyses.scores import score_task as score_task
 from .analyses.traces import trace as trace
 from .analyses.weights import head_statistics as head_statistics
 from .analyses.weights import relation_scores as relation_scores

@@ -88,7 +88,7 @@ def _task(args: argparse.Namespace, model: Any) -> Any:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from .analyses.experiment import score_task
+    from .analyses.scores import score_task
     from .models.load import load_model
 
     model = load_model(args.model, **_loading(args))

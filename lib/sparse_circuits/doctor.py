@@ -23,9 +23,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import sparse_circuits as sc
 
 from .analyses.controls import with_threshold
-from .analyses.edges import CircuitEdges
-from .analyses.experiment import Experiment
-from .analyses.learned import mask_gradient
+from .analyses.recorders import CircuitRecorder
+from .core.learned import mask_gradient
 from .models.model import Model
 from .models.sources import KNOWN
 from .support import ranks
@@ -93,7 +92,7 @@ def _circuit(model: Model, task: Task) -> Any:
 @torch.no_grad()
 def _mask_gradient(model: Model, task: Task) -> Any:
     """Of a fixed mask: a whole fit could take another turn on a rounding."""
-    edges = CircuitEdges(Experiment(model, task), task.pairs)
+    edges = CircuitRecorder(model, task).edges(task.pairs)
     return mask_gradient(edges, 0.7 * edges.wiring.exists)[0][edges.wiring.exists]
 
 

@@ -1,5 +1,6 @@
 """The forms that arguments may take, and the modes in which a caller may be."""
 
+import contextlib
 import inspect
 
 import numpy as np
@@ -53,3 +54,37 @@ def test_numpy_numbers_and_a_lone_skill_work(tmp_path):
     assert curve.prompts == 2
     assert len(sc.attribute_edges(model, task, steps=np.int64(2)).top(np.int64(30))) > 0
     assert sc.measure(model, ["The key"], context=np.int64(3)).density == 1
+
+
+@contextlib.contextmanager
+def rounded_products():
+    """On a CPU, this setting is what TF32 is on a GPU."""
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("mode", [lambda: torch.autocast("cpu", torch.bfloat16), rounded_products])
+def test_results_are_exact_whatever_the_callers_precision(folders, mode):
+    def results():
+        model, seen = sc.load_model(folders[1]), []
+        task, text = tiny.task(model), tiny.ROWS[0][0]
+        spy = sc.edit("mlp", 0, function=lambda x: seen.append(precisions()) or x)
+        run = sc.run(model, text, spy)
+        assert seen == [(False, False)]
+        effects = sc.patch_heads(model, task).values
+        return effects, run.logits, model.logits(task.pairs[0].clean), run.top()["probability"]
+
+    def precisions():
+        backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+        is_rounded = any(backend.fp32_precision in ("tf32", "bf16") for backend in backends)
+        return is_rounded, torch.is_autocast_enabled("cpu")
+
+    exact = results()
+    with mode():
+        assert any(precisions())
+        for ours, theirs in zip(results(), exact, strict=True):
+            np.testing.assert_array_equal(ours, theirs)

@@ -1,5 +1,8 @@
 """The result cache: it resumes, and is never stale."""
 
+import subprocess
+import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,16 +11,17 @@ import pytest
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.analyses import cache as chunks
+from sparse_circuits.analyses.code_version import code_version, describe_module
 from sparse_circuits.analyses.controls import with_threshold
-from sparse_circuits.analyses.edges import CircuitEdges
-from sparse_circuits.analyses.nodes import Heads
+from sparse_circuits.analyses.recorders import CircuitRecorder, HeadRecorder
+from sparse_circuits.core import heads
 
 
 @pytest.fixture
 def recorded(monkeypatch):
     """The pairs that were really run."""
-    pairs, record = [], Heads.record
-    monkeypatch.setattr(Heads, "record", lambda e, p: (pairs.extend(p), record(e, p))[1])
+    pairs, record = [], HeadRecorder.parts
+    monkeypatch.setattr(HeadRecorder, "parts", lambda e, p: (pairs.extend(p), record(e, p))[1])
     return pairs
 
 
@@ -73,19 +77,43 @@ def test_two_runs_can_share_a_cache(tmp_path):
     assert len(list(tmp_path.iterdir())) == len(task)
 
 
-def test_the_key_follows_all_computing_code_and_none_of_its_prose(tmp_path):
-    def version(file, text):
-        (tmp_path / file).parent.mkdir(exist_ok=True)
-        (tmp_path / file).write_text(text)
-        return chunks.code_version.__wrapped__(tmp_path)
+def described(source):
+    module = types.ModuleType("mine")
+    exec(source, vars(module))
+    return describe_module(module)
 
-    first = version("results/curves.py", 'def f():\n    """Old."""\n    return 1\n')
-    assert version("results/curves.py", '"""New."""\n\ndef f():  # Why.\n    return (1)\n') == first
-    assert version("plots/curves.py", "colour = 2") == first
-    assert version("results/curves.py", "def f():\n    return 2\n") != first
-    refusing = "def f(n):\n    raise InputError({})\n"
-    first = version("results/curves.py", refusing.format('"Too many prompts."'))
-    assert version("results/curves.py", refusing.format('f"Give at most {n}."')) == first
+
+def test_the_key_follows_code_and_not_its_prose_or_layout():
+    first = described('def f():\n    """Old."""\n    return 1\n')
+    assert described('"""Top."""\n\ndef f():  # Why.\n    """New."""\n    return (1)\n') == first
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(): return {}",
+        "def f(x): return einsum('a b, b c -> a c', x) if {} else x",
+        "def f(x): return einsum('a b -> b {}', x)",
+        "def f(x={}): return x",
+        "def f(): return lambda: {}",
+        "LIMIT = {}",
+        "TABLE = dict(a=lambda: {})",
+        "class A:\n    size = {}",
+        "class A:\n    @property\n    def f(self): return {}",
+        "import functools\n@functools.cache\ndef f(): return {}",
+    ],
+)
+def test_any_change_to_loaded_code_changes_the_key(source):
+    assert described(source.format(0)) != described(source.format(1))
+
+
+def test_the_key_changes_within_a_process_and_is_the_same_in_another(monkeypatch):
+    program = "from sparse_circuits.analyses.code_version import *; print(code_version())"
+    sc.patch_heads(tiny.load(), tiny.task(tiny.load()))
+    before = code_version()
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == before
+    monkeypatch.setattr(heads.order_heads, "__code__", (lambda a, b, signed: a).__code__)
+    assert code_version() != before
 
 
 def test_the_cache_sees_an_edit_of_a_handed_over_model(tmp_path):
@@ -104,6 +132,6 @@ def test_free_memory_decides_neither_the_parts_of_an_attribution_nor_their_keys(
     model = tiny.load()
     task = sc.load_task("ioi", model, 23)
     for size in (3, 50):
-        monkeypatch.setattr(CircuitEdges, "chunk", lambda *_, size=size: size)
+        monkeypatch.setattr(CircuitRecorder, "batch_size", lambda *_, size=size, **__: size)
         sc.attribute_edges(model, task, "eap", cache=tmp_path)
         assert len(list(tmp_path.iterdir())) == 2

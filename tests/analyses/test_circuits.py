@@ -9,11 +9,11 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analyses import edges
-from sparse_circuits.analyses.circuit import Wiring
-from sparse_circuits.analyses.parts import geometric
 from sparse_circuits.core.attention import Layout
 from sparse_circuits.core.sites import Sites
+from sparse_circuits.core.sweep import geometric
+from sparse_circuits.core.wiring import Wiring
+from sparse_circuits.support import runtime
 
 CASES = [(family, gate) for family in tiny.FAMILIES for gate in (None, "budget")]
 
@@ -113,7 +113,7 @@ def test_evaluation_matches_the_plain_graph(family, gate):
 def test_scores_do_not_depend_on_the_batches(monkeypatch):
     model = tiny.load("qwen2", "budget")
     whole = sc.attribute_edges(model, tiny.task(model))
-    monkeypatch.setattr(edges, "batch_size", lambda *_: 1)
+    monkeypatch.setattr(runtime, "batch_size", lambda *_: 1)
     np.testing.assert_allclose(
         sc.attribute_edges(model, tiny.task(model)).scores, whole.scores, atol=1e-5
     )

@@ -7,10 +7,9 @@ import pytest
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analyses.curves import (
+from sparse_circuits.analyses.curves import Comparison, Curve
+from sparse_circuits.core.counts import (
     FEWEST_PROMPTS,
-    Comparison,
-    Curve,
     count,
     interval_of,
     weights,

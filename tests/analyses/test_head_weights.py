@@ -6,8 +6,7 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analyses import argmax
-from sparse_circuits.analyses import weights as statistics
+from sparse_circuits.core import argmax, maps
 
 
 def direct(model, layer, head, first_mlp=True):
@@ -63,10 +62,9 @@ def test_float32_gives_the_same_statistics():
 
 @pytest.mark.parametrize("screen", [False, True])
 @pytest.mark.parametrize("seed", range(12))
-def test_tiles_of_any_size_find_the_argmax(monkeypatch, seed, screen):
+def test_tiles_of_any_size_find_the_argmax(seed, screen):
     """Whole numbers multiply exactly in float32. Many scores tie, or differ by less than a
     bfloat16 can show."""
-    monkeypatch.setattr(argmax, "has_fast_bf16", lambda device: screen)
     rng, large = np.random.default_rng(seed), 500 * (seed % 3)
     shapes = [(rng.integers(1, 200), 5) for _ in "st"]
     sources, targets = (
@@ -74,19 +72,21 @@ def test_tiles_of_any_size_find_the_argmax(monkeypatch, seed, screen):
         for s in shapes
     )
     tile = tuple(rng.integers(1, 70, 2).tolist())
-    assert torch.equal(argmax.top_targets(sources, targets, tile), (sources @ targets.T).argmax(1))
+    assert torch.equal(
+        argmax.top_targets(sources, targets, tile, screen), (sources @ targets.T).argmax(1)
+    )
 
 
 def test_a_stopped_run_resumes_at_the_next_head(tmp_path, monkeypatch):
-    model, calls, real = tiny.load(), [], statistics.top_targets
+    model, calls, real = tiny.load(), [], maps.top_targets
 
-    def stop_at_the_fifth(*arguments):
+    def stop_at_the_fifth(*arguments, **options):
         calls.append(1)
         if len(calls) == 5:
             raise KeyboardInterrupt
-        return real(*arguments)
+        return real(*arguments, **options)
 
-    monkeypatch.setattr(statistics, "top_targets", stop_at_the_fifth)
+    monkeypatch.setattr(maps, "top_targets", stop_at_the_fifth)
     with pytest.raises(KeyboardInterrupt):
         sc.head_statistics(model, cache=tmp_path)
     resumed = sc.head_statistics(model, cache=tmp_path)

@@ -9,9 +9,10 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.analyses import learned
-from sparse_circuits.analyses.edges import CircuitEdges, MaskedRun
-from sparse_circuits.analyses.experiment import Experiment
+from sparse_circuits.analyses.recorders import CircuitRecorder
+from sparse_circuits.core import learned as fitting
 from sparse_circuits.core.attention import soft_gradients
+from sparse_circuits.core.circuit_edges import MaskedRun
 from sparse_circuits.models import kernels
 
 PLANTED = {"input->a0.h1<v>", "a0.h1->logits", "input->a2.h3<v>", "a2.h3->logits"}
@@ -19,7 +20,7 @@ PLANTED = {"input->a0.h1<v>", "a0.h1->logits", "input->a2.h3<v>", "a2.h3->logits
 
 @torch.no_grad()
 def circuit_edges(model, task, ablation="corrupt"):
-    return CircuitEdges(Experiment(model, task, ablation), task.pairs)
+    return CircuitRecorder(model, task, ablation).edges(task.pairs)
 
 
 def wiring_of(model):
@@ -39,7 +40,7 @@ def test_a_planted_circuit_is_recovered(seed, start):
         scores.flat[idle[-20:]] = 1e3
         with torch.no_grad():
             start = replace(graph, scores=scores)
-            graph = learned.learn_ranking(Experiment(model, task), start, 100, seed)
+            graph = learned.learn_ranking(CircuitRecorder(model, task), start, 100, seed)
     assert set(graph.wiring.names(graph.top(4).kept)) == PLANTED
 
 
@@ -56,7 +57,7 @@ def test_a_mask_of_zeros_and_ones_is_exactly_that_circuit(gate, ablation, share)
     states = MaskedRun(edges, torch.tensor(kept).double()).states(soft_gradients())
     expected = sc.evaluate_circuit(model, task, replace(empty, kept=kept), ablation=ablation)
     assert states.requires_grad
-    assert edges.run.metric(states).mean().item() == pytest.approx(expected.metric, abs=1e-12)
+    assert edges.judge.score(states).mean().item() == pytest.approx(expected.metric, abs=1e-12)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "qwen3"])
@@ -67,11 +68,11 @@ def test_the_masks_gradient_matches_finite_differences(family, metric, share):
     edges, exists = circuit_edges(model, tiny.task(model, metric=metric)), wiring_of(model).exists
     kept = torch.tensor(exists * rng.random(exists.shape) * (rng.random(exists.shape) < share))
     run = MaskedRun(edges, kept)
-    gradient = run.gradient(edges.run.metric(run.states()).sum())
+    gradient = run.gradient(edges.judge.score(run.states()).sum())
     for _ in range(2):
         step = 1e-4 * torch.tensor(exists * rng.standard_normal(exists.shape))
         ends = [
-            edges.run.metric(MaskedRun(edges, kept + s).states()).sum().item()
+            edges.judge.score(MaskedRun(edges, kept + s).states()).sum().item()
             for s in (step, -step)
         ]
         assert (gradient * step).sum().item() == pytest.approx((ends[0] - ends[1]) / 2, rel=0.02)
@@ -86,7 +87,7 @@ def test_packed_weights_give_the_plain_gradients(monkeypatch, family):
         monkeypatch.setattr(kernels, "packing_pays", lambda *_, pays=pays: pays)
         edges = circuit_edges(model, task)
         found.append(
-            [learned.mask_gradient(edges, kept)[0], sc.attribute_edges(model, task).scores]
+            [fitting.mask_gradient(edges, kept)[0], sc.attribute_edges(model, task).scores]
         )
     np.testing.assert_allclose(*found, atol=1e-4)
 
@@ -106,7 +107,7 @@ def test_learning_beats_its_start_on_other_prompts(metric):
 
 def test_a_stopped_fit_resumes_to_the_same_scores(tmp_path, monkeypatch):
     model = tiny.load(gate="budget")
-    task, real, calls = sc.load_task("ioi", model, 10), learned.mask_gradient, []
+    task, real, calls = sc.load_task("ioi", model, 10), fitting.mask_gradient, []
     monkeypatch.setattr(learned, "SAVE_EVERY", 3)
     whole = sc.attribute_edges(model, task, "learned", updates=8)
 
@@ -116,7 +117,7 @@ def test_a_stopped_fit_resumes_to_the_same_scores(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return real(*args)
 
-    monkeypatch.setattr(learned, "mask_gradient", stop_once)
+    monkeypatch.setattr(fitting, "mask_gradient", stop_once)
     with pytest.raises(KeyboardInterrupt):
         sc.attribute_edges(model, task, "learned", updates=8, cache=tmp_path)
     for _ in range(2):

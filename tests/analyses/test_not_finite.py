@@ -55,5 +55,5 @@ def test_a_shared_weight_that_is_spoilt_after_loading_is_refused(name, call):
 
 def test_an_edit_that_divides_by_zero_generates_no_text():
     edit = sc.edit("resid", layer=1, function=lambda value: value / 0)
-    with pytest.raises(sc.InputError, match=r"not finite.*edits"):
+    with pytest.raises(sc.InputError, match=r"Edit of resid, layer=1.*not finite"):
         tiny.load().generate(PROMPT, 2, edits=edit)

@@ -6,12 +6,12 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analyses import replay
 from sparse_circuits.analyses.controls import with_threshold
-from sparse_circuits.analyses.experiment import Experiment
-from sparse_circuits.analyses.heads import order_heads
-from sparse_circuits.analyses.nodes import Heads
+from sparse_circuits.analyses.recorders import HeadRecorder, PlainHeadRecorder
+from sparse_circuits.core import replay
+from sparse_circuits.core.heads import order_heads
 from sparse_circuits.models import kernels
+from sparse_circuits.support import runtime
 
 EXACT = {"atol": 2e-5, "rtol": 0}  # transformers takes some softmaxes and norms in float32
 
@@ -43,10 +43,10 @@ def test_any_masks_give_the_plain_result(seed):
     task = tiny.task(model, bos=seed < 3, metric=["logit-diff", "prob-diff"][seed % 2])
     masks = rng.random((20, tiny.LAYERS * tiny.HEADS)) < rng.random((20, 1)) ** 2
     sets, results = [np.flatnonzero(~mask) for mask in masks], []
-    for plain in (False, True):
-        experiment = Experiment(model, task, ["corrupt", "mean", "zero"][seed % 3], plain=plain)
+    for kind in (HeadRecorder, PlainHeadRecorder):
+        recorder = kind(model, task, ["corrupt", "mean", "zero"][seed % 3])
         with torch.no_grad():
-            results.append(Heads.map(experiment, "", lambda heads, _: {"m": heads.metrics(sets)}))
+            results.append(recorder.map_parts("", lambda heads: {"m": heads.metrics(sets)}))
     for fast, plain in zip(*results, strict=True):
         np.testing.assert_allclose(fast["m"], plain["m"], **EXACT)
 
@@ -110,7 +110,7 @@ def test_a_prompt_does_not_depend_on_its_batch(gate, monkeypatch):
     effects, curve, scores = (
         f(model, task) for f in (sc.patch_heads, sc.explained_effect, sc.score_task)
     )
-    monkeypatch.setattr(replay, "batch_size", lambda *_: 3)
+    monkeypatch.setattr(runtime, "batch_size", lambda *_: 3)
     for index in range(len(task)):
         alone = sc.explained_effect(model, task[index])
         np.testing.assert_allclose(

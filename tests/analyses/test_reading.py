@@ -129,7 +129,7 @@ def test_direct_shares_are_those_of_a_frozen_run(family):
 
     def share(*edits):
         lost = run.states - sc.run(model, SHORT, [*scales, *edits]).states
-        return float(lost[0, 0, -1] @ direction / (run.states[0, 0, -1] @ direction))
+        return float(lost[-1] @ direction / (run.states[-1] @ direction))
 
     held = sc.patch("attention", source=run), sc.ablate("mlp")
     assert trace.mlp_share == pytest.approx(share(*held), abs=1e-4)
@@ -262,3 +262,35 @@ def test_the_sparse_model_tells_the_two_people_apart_and_its_trace_travels(spars
     by_hand = trace.edges.assign(query=trace.edges["query"] + 1, key=trace.edges["key"] + 1)
     again = sc.trace(sparse_gpt2, f"So when{IOI[4:]}", edges=by_hand)
     assert again.explained == pytest.approx(moved.explained, abs=1e-4)
+
+
+def test_an_answer_does_not_change_the_prompts_tokens():
+    model, _ = tiny.planted()
+    trace = sc.trace(model, prompt=SHORT + " ", answer="Mary")
+    assert trace.tokens == sc.run(model, SHORT + " ").tokens
+
+
+def test_a_table_from_a_file_is_refused_on_a_shifted_prompt(tmp_path):
+    model, _ = tiny.planted()
+    trace = sc.trace(model, SHORT, answer="Mary")
+    trace.edges.to_csv(tmp_path / "edges.csv")
+    table = pd.read_csv(tmp_path / "edges.csv")
+    assert sc.trace(model, SHORT, answer="Mary", edges=table).explained == trace.explained
+    with pytest.raises(sc.InputError, match=r"where this prompt has.*Give the trace itself"):
+        sc.trace(model, " the" + SHORT, answer="Mary", edges=table)
+    with pytest.raises(sc.InputError, match=r"layer 1\.5"):
+        sc.trace(model, SHORT, answer="Mary", edges=trace.edges.assign(layer=1.5))
+
+
+def test_traces_are_a_sequence():
+    model, task = tiny.planted()
+    traces = sc.trace(model, task)
+    assert (len(traces), list(traces), traces[-1]) == (4, traces.each, traces.each[3])
+    assert traces[1:3].sizes.tolist() == [2, 2]
+
+
+def test_a_decoy_needs_the_weights_that_were_traced():
+    model, other = confident(), tiny.planted()[0]
+    assert model.name == other.name
+    with pytest.raises(sc.InputError, match="other weights"):
+        sc.decoy(other, sc.trace(model, SHORT))

@@ -260,3 +260,21 @@ def test_a_corrupt_prompt_that_keeps_the_answer_has_nothing_to_explain(gpt2):
     result = sc.compare(gpt2, gpt2, task, force=True, **quick)
     assert "nothing to explain" in repr(result)
     assert "ratio" not in repr(result)
+
+
+def test_one_prompt_with_a_clear_effect_is_evaluated(gpt2):
+    """Its twin keeps over half of the metric, and still differs by far more than rounding."""
+    task = sc.load_task("ioi", gpt2, 16)
+    scores = sc.score_task(gpt2, task)
+    share = scores.corrupt / scores.clean
+    index = int(np.flatnonzero((scores.clean > 0) & (share > 0.5) & (share < 0.75))[0])
+    every_head = list(np.ndindex(gpt2.shape))
+    assert sc.evaluate_circuit(gpt2, task[index], every_head).faithfulness == pytest.approx(1, 1e-3)
+
+
+def test_prompts_without_twins_cannot_be_patched():
+    model, _ = tiny.planted()
+    task = sc.trace(model, " Mary went to", answer="Mary").task
+    for analyse in (sc.patch_heads, sc.patch_layers, sc.score_task, sc.attribute_edges):
+        with pytest.raises(sc.InputError, match="no corrupt twins"):
+            analyse(model, task)

@@ -11,8 +11,7 @@ import torch
 import sparse_circuits as sc
 import tiny
 from by_hand import PLACE, logits_by_hand, traced
-from sparse_circuits.analyses.experiment import Experiment
-from sparse_circuits.analyses.messages import AttentionEdges
+from sparse_circuits.analyses.messages import AttentionEdges, TraceRecorder
 from sparse_circuits.cli import main
 
 ANTONYM = 'The opposite of "large" is "', 'The opposite of "hot" is "', "small", "cold"
@@ -48,7 +47,7 @@ def test_a_trace_explains_what_plain_hooks_say(family, gate):
 def test_keeping_a_heads_attention_edges_keeps_the_head(family, ablation):
     model = tiny.load(family)
     task, heads = tiny.task(model)[0], [(0, 1), (1, 0), (1, 3), (2, 2)]
-    messages = AttentionEdges(Experiment(model, task, ablation), task.pairs[0])
+    messages = AttentionEdges(TraceRecorder(model, task, ablation), task.pairs[0])
     places = messages.places(np.arange(len(messages.edges)))
     kept = np.flatnonzero([tuple(place[:2]) in heads for place in places])
     expected = sc.evaluate_circuit(model, task, heads, ablation=ablation).metric

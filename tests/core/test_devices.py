@@ -10,14 +10,14 @@ from torch.utils._pytree import tree_leaves
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analyses import attribution, replay
-from sparse_circuits.analyses.edges import CircuitEdges, MaskedRun
-from sparse_circuits.analyses.experiment import Experiment
+from sparse_circuits.analyses.recorders import CircuitRecorder
+from sparse_circuits.core import attribution, replay
 from sparse_circuits.core.attention import soft_gradients
-from sparse_circuits.core.network import sample
+from sparse_circuits.core.circuit_edges import MaskedRun
 from sparse_circuits.core.sites import Tape
 from sparse_circuits.models.adapter import Adapter
 from sparse_circuits.models.families import describe
+from sparse_circuits.models.sampling import sample
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -58,18 +58,18 @@ def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family,
     if gated:
         network = network.with_gates(Adapter(network, "budget", 1.0, 2).gates)
     task = tiny.task(tiny.load())
-    experiment = Experiment(tiny.load(), task)
-    experiment.engine = network
+    recorder = CircuitRecorder(tiny.load(), task)
+    recorder.network = network
     ids = torch.tensor([task.pairs[0].clean], device="meta")
     network.hidden(ids, {"projections": (projections := Tape()), "z": (z := Tape())})
-    recorded = ids[0], [each.at(0) for each in projections.values()], z.stack()[:, 0]
+    recording = replay.Recording(network, ids[0], [each.at(0) for each in projections.values()])
     masks = np.eye(12, dtype=bool).reshape(12, 3, 4)
-    edges = CircuitEdges(experiment, task.pairs)
-    scores = attribution._score_batch(edges, torch.ones(2, device="meta"))
+    edges = recorder.edges(task.pairs)
+    scores = attribution.eap_ig(edges, 2)
     run = MaskedRun(edges, scores.detach())
     loss = run.states(soft_gradients()).sum()
     outputs = [
-        replay.replay(network, *recorded, np.ones((3, ids.shape[1], 4), bool), masks),
+        replay.replay(recording, z.stack()[:, 0], np.ones((3, ids.shape[1], 4), bool), masks),
         scores,
         MaskedRun(edges, scores).states(),
         run.gradient(loss),

@@ -74,6 +74,10 @@ class ByHand:
         return self.hf(torch.tensor([ids])).logits[0], self.seen
 
 
+def shallow():
+    return sc.load_model(tiny.hf_model("llama", num_hidden_layers=2), tokenizer=tiny.tokenizer())
+
+
 def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs.to(ours), atol=2e-5, rtol=0)
 
@@ -86,14 +90,11 @@ def test_each_edit_equals_plain_hooks(family, gate):
     (plain, _), (_, other) = by_hand(PROMPT), by_hand(OTHER)
     cases = [
         (sc.ablate("z", layer=1, head=[1, 3], pos=-1), "z", lambda x: x[-1, 1::2].zero_()),
-        (
-            sc.ablate("pattern", 1, pos=[2, 4], key=[0, 2]),
-            "pattern",
-            lambda x: x[:, 2:5:2, 0:3:2].zero_(),
-        ),
+        (sc.ablate("pattern", 1, pos=4, key=[0, 2]), "pattern", lambda x: x[:, 4, 0:3:2].zero_()),
         (sc.ablate("scores", layer=1, head=2), "scores", lambda x: x[2].zero_()),
-        (sc.ablate("q", layer=1, head=0), "rotated q", lambda x: x[0].zero_()),
+        (sc.edit("q", 1, 0, function=torch.zeros_like), "rotated q", lambda x: x[0].zero_()),
         (sc.ablate("v", layer=1, pos=0), "rotated v", lambda x: x[:, 0].zero_()),
+        (sc.ablate("v", layer=1, head=1), "rotated v", lambda x: x[1].zero_()),
         (sc.ablate("attention", layer=1), "attention", lambda x: x.zero_()),
         (
             sc.patch("resid", layer=1, source=source, pos=7),
@@ -222,7 +223,19 @@ def test_a_patch_takes_each_runs_own_last_position():
         (lambda: sc.ablate("mlp_output_scale"), "site of this model"),
         (lambda: sc.ablate("z", layer=3), "no layer 3"),
         (lambda: sc.ablate("z", head=[0, 4]), "no head 4"),
-        (lambda: sc.ablate("k", head=2), "no head 2"),
+        (lambda: sc.ablate("k", head=4), "no head 4"),
+        (
+            lambda: sc.ablate("z", [1, 1, 2], [3, 2, 0]),
+            r"both lists.*zip\(layers, heads\).*product",
+        ),
+        (lambda: sc.ablate("pattern", 1, pos=range(3), key=np.arange(2)), "both lists"),
+        (lambda: sc.ablate("mlp", (1, 2)), "list of numbers"),
+        (lambda: sc.ablate("z", (1, 2), head=0), "list of numbers"),
+        (lambda: sc.ablate("z", (0, 1, 2)), r"\(layer, head\) cannot take"),
+        (lambda: sc.ablate("z", pos=torch.tensor([True, False])), "cannot take pos"),
+        (lambda: sc.steer("resid", 1, vector=torch.nan), "Edit of resid, layer=1.*not finite"),
+        (lambda: sc.steer("mlp", 0, vector=torch.inf), "Edit of mlp, layer=0.*not finite"),
+        (lambda: sc.patch("resid", source=sc.run(shallow(), PROMPT)), "another size"),
         (lambda: sc.ablate("z", pos=99), "no pos 99"),
         (lambda: sc.ablate("z", pos=-99), "no pos -99"),
         (lambda: sc.ablate("z", pos=1.5), "cannot take pos"),
@@ -240,6 +253,46 @@ def test_what_does_not_exist_is_refused(edit, message):
     for use in (sc.run, lambda model, text, edits: model.generate(text, 2, edits=edits)):
         with pytest.raises(sc.InputError, match=message):
             use(tiny.load("llama"), PROMPT, [edit()])
+
+
+@pytest.mark.parametrize("site", ["q", "k"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_query_or_key_takes_its_gate_term_along(family, site):
+    model = tiny.load(family, "budget")
+    by_hand, source = ByHand(model), sc.run(model, OTHER)
+    (_, other), places = by_hand(OTHER), [(f"rotated {site}", 1), (f"{site} term", 1)]
+    taking = {place: lambda x, place=place: x[1].copy_(other[place][1]) for place in places}
+    patched = sc.run(model, PROMPT, sc.patch(site, 1, 1, source=source))
+    assert_same(patched.logits, by_hand(PROMPT, taking)[0])
+    zeroing = dict.fromkeys(places, lambda x: x[1].zero_())
+    assert_same(sc.run(model, PROMPT, sc.ablate(site, 1, 1)).logits, by_hand(PROMPT, zeroing)[0])
+    assert torch.equal(patched[site, 1][:, 1], source[site, 1][:, 1])
+
+
+def test_heads_as_a_trace_gives_them_and_indices_as_tensors():
+    model = tiny.load()
+
+    def logits(*edits):
+        return sc.run(model, PROMPT, edits).logits
+
+    one, other = sc.ablate("z", layer=2, head=1), sc.ablate("z", layer=0, head=3)
+    assert torch.equal(logits(sc.ablate("z", (2, 1))), logits(one))
+    assert torch.equal(logits(sc.ablate("z", [(2, 1), (0, 3)])), logits(one, other))
+    assert torch.equal(logits(sc.ablate("z", torch.tensor(2), torch.tensor([1]))), logits(one))
+    as_list, as_tensor = (sc.ablate("mlp", 1, pos=kind([2, 5])) for kind in (list, torch.tensor))
+    assert torch.equal(logits(as_tensor), logits(as_list))
+
+
+def test_a_score_may_be_minus_infinity():
+    hiding = sc.steer("scores", 1, pos=4, key=2, vector=-torch.inf)
+    assert (sc.run(tiny.load(), PROMPT, hiding)["pattern", 1][:, 4, 2] == 0).all()
+
+
+def test_the_lens_reads_any_position():
+    model, ids = tiny.load(), tiny.load().encode(PROMPT)
+    earlier, shorter = sc.run(model, ids).lens(pos=3), sc.run(model, ids[:4]).lens()
+    assert earlier["token"].tolist() == shorter["token"].tolist()
+    assert earlier["probability"].tolist() == pytest.approx(shorter["probability"].tolist())
 
 
 def path_by_hand(by_hand, pair, sender, receivers, via):

@@ -9,7 +9,7 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits.analyses.controls import noise_control, random_control, threshold_control
 from sparse_circuits.core.attention import Layout, Projections, attend
-from sparse_circuits.core.network import sample
+from sparse_circuits.models.sampling import sample
 from sparse_circuits.support import runtime
 from sparse_circuits.support.tables import read_texts
 

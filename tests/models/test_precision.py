@@ -8,7 +8,7 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.analyses import differences
+from sparse_circuits.core import differences
 from sparse_circuits.notebook.prose import measured_price, price
 from sparse_circuits.notebook.publish import provenance
 
@@ -125,3 +125,18 @@ def test_any_other_price_is_measured(folders):
     dense, sparse = map(sc.load_model, folders)
     sparse.card["quality"]["loss"] = 0
     assert price(dense, sparse, None)["loss"] == measured_price(dense, sparse, None)["loss"] > 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_any_weight_that_is_edited_in_place_is_followed(family, dtype):
+    hf, ids = tiny.hf_model(family), torch.arange(9)[None]
+    for weights in hf.parameters():
+        weights.data = weights.data.to(getattr(torch, dtype))
+    model = sc.load_model(hf, tokenizer=tiny.tokenizer(), dtype=dtype)
+    before = model.logits(ids)
+    for weights in hf.parameters():
+        weights.data.mul_(1.5)
+    fresh = sc.load_model(hf, tokenizer=tiny.tokenizer(), dtype=dtype)
+    assert torch.equal(model.logits(ids), fresh.logits(ids))
+    assert not torch.equal(model.logits(ids), before)

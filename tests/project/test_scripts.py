@@ -36,9 +36,7 @@ def test_the_library_has_no_import_cycle():
                 home = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 needs[name] |= {home, f"{home}.__init__", *(f"{home}.{a.name}" for a in node.names)}
     order = list(graphlib.TopologicalSorter(needs).static_order())
-    assert order.index("sparse_circuits.core.network") < order.index(
-        "sparse_circuits.analyses.runs"
-    )
+    assert order.index("sparse_circuits.core.network") < order.index("sparse_circuits.core.run")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)

@@ -12,9 +12,9 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.cli import main
-from sparse_circuits.core.network import FREE, sample
 from sparse_circuits.core.sites import Tape
 from sparse_circuits.models.adapter import Adapter
+from sparse_circuits.models.sampling import FREE, sample
 from sparse_circuits.support.files import read_tensors
 from sparse_circuits.train import data, objective
 from sparse_circuits.train.data import Batches, opening_rows

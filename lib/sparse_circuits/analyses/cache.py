@@ -1,17 +1,13 @@
-"""Long work, a chunk of items at a time: with progress, a cache, and a share for each process."""
+"""Long work on a list of items: with a progress bar, a cache, and a share for each process."""
 
-import ast
 import contextlib
-import functools
 import hashlib
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
-import transformers
 
 from ..models.model import Model
 from ..support import ranks
@@ -20,72 +16,41 @@ from ..support.errors import InputError
 from ..support.files import read_tensors, writable_folder, write_tensors
 from ..support.runtime import bar, in_batches
 from ..tasks.task import Task
+from .code_version import code_version
 
 Item = TypeVar("Item")
-Arrays = dict[str, np.ndarray]
-
-NOT_COMPUTING = (
-    "plots",
-    "viewer",
-    "notebook",
-    "cli.py",
-    "doctor.py",
-    "errors.py",
-    "files.py",
-    "tables.py",
-)
-PROSE = re.compile("[a-z] [a-z]", re.IGNORECASE)  # two words in a row, which no name or format has
-
-
-class _WithoutProse(ast.NodeTransformer):
-    """Drops docstrings, and empties the text of messages."""
-
-    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
-        return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)
-
-    def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        return (
-            ast.Constant("") if isinstance(node.value, str) and PROSE.search(node.value) else node
-        )
-
-    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
-        text = "".join(str(part.value) for part in node.values if isinstance(part, ast.Constant))
-        return ast.Constant("") if PROSE.search(text) else node
-
-
-@functools.cache
-def code_version(package: Path = Path(__file__).parents[1]) -> str:
-    """A hash of the code that computes results. Plots, messages, comments and layout are free."""
-    digest = hashlib.sha256(f"{torch.__version__} {transformers.__version__}".encode())
-    for path in sorted(package.rglob("*.py")):
-        if path.relative_to(package).parts[0] not in NOT_COMPUTING:
-            tree = _WithoutProse().visit(ast.parse(path.read_text("utf-8")))
-            digest.update(ast.dump(tree).encode())
-    return digest.hexdigest()
+Arrays = dict[str, np.ndarray]  # the result for one item
 
 
 class Store:
-    """The cache's entries for one model, metric and `method`. Without a folder it keeps nothing."""
+    """The entries of the folder `cache` that belong to one model, metric and method.
+
+    Without a folder, or with a metric that is a user's function, it keeps nothing.
+    """
 
     def __init__(
         self, cache: PathLike | None, model: Model, task: Task | None, method: object
     ) -> None:
-        is_cached = task is None or task.scorer.can_be_cached
-        self.folder = writable_folder(cache) if cache is not None and is_cached else None
-        metric = task and (task.scorer.name, task.bos)
-        self.key = self.folder and (code_version(), model.digest, model.device.type, metric, method)
+        self.folder: Path | None = None
+        self.key: object = None
+        if cache is not None and (task is None or task.scorer.can_be_cached):
+            metric = None if task is None else (task.scorer.name, task.bos)
+            self.folder = writable_folder(cache)
+            self.key = code_version(), model.digest, model.device.type, metric, method
 
     def _name(self, item: object) -> str:
         return f"{hashlib.sha256(repr((self.key, item)).encode()).hexdigest()[:32]}.safetensors"
 
     def get(self, item: object) -> Arrays | None:
+        """Return the stored result for `item`, or None if it is missing or damaged."""
         if self.folder:
-            with contextlib.suppress(InputError):  # missing or damaged: computed again
+            with contextlib.suppress(InputError):
                 stored, _ = read_tensors(self.folder / self._name(item))
                 return {name: value.numpy().copy() for name, value in stored.items()}
         return None
 
     def put(self, item: object, arrays: Arrays) -> None:
+        """Store the result for `item`."""
         if self.folder:
             tensors = {name: torch.tensor(np.array(x)) for name, x in arrays.items()}
             write_tensors(self.folder / self._name(item), tensors)
@@ -102,39 +67,40 @@ def map_items(
     task: Task | None = None,
     cache: PathLike | None,
 ) -> list[Arrays]:
-    """`work` on every item.
+    """Return a result for each item. `work` computes those that the cache lacks, `chunk` at a time.
 
-    The reprs of `method` and of an item must hold all that `work` uses, but for the task's metric.
+    `what` labels the progress bar. The cache is keyed by the reprs of `method` and of an item, so
+    those must show everything that `work` depends on, apart from the model and the task's metric.
     """
     store = Store(cache, model, task, method)
 
-    def share(mine: Sequence[Item]) -> list[Arrays]:
+    def do_share(mine: Sequence[Item]) -> list[Arrays]:
+        """Do the items that fall to this process."""
         done = {index: found for index, item in enumerate(mine) if (found := store.get(item))}
         todo = [index for index in range(len(mine)) if index not in done]
-        batches = in_batches(lambda part: work([mine[i] for i in todo[part]]), len(todo), chunk)
-        waiting = iter(todo)
+
+        def do_batch(batch: slice) -> dict[int, Arrays]:
+            results = work([mine[index] for index in todo[batch]])
+            return dict(zip(todo[batch], results, strict=True))
+
         with bar(None, what, total=len(todo), smoothing=0) as progress:
-            for batch in batches:
-                for arrays, index in zip(batch, waiting, strict=False):
-                    done[index] = arrays
+            for results in in_batches(do_batch, len(todo), chunk):
+                for index, arrays in results.items():
                     store.put(mine[index], arrays)
-                progress.update(len(batch))
+                done |= results
+                progress.update(len(results))
         return [done[index] for index in range(len(mine))]
 
-    return ranks.shared_map(share, items)
+    return ranks.shared_map(do_share, items)
 
 
 def stacked(results: Sequence[Arrays], name: str) -> np.ndarray:
-    """An array of each item, side by side. A last axis that is shorter is filled up with NaN."""
+    """Stack the array `name` of every item. A shorter last axis is filled up with NaN."""
     arrays = [found[name] for found in results]
-    if len({array.shape for array in arrays}) > 1:
-        width = max(array.shape[-1] for array in arrays)
-        gaps = ([(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])] for x in arrays)
-        arrays = [
-            np.pad(x, gap, constant_values=np.nan) for x, gap in zip(arrays, gaps, strict=True)
-        ]
-    return np.stack(arrays)
-
-
-def as_array(values: torch.Tensor) -> np.ndarray:
-    return values.detach().cpu().double().numpy()
+    if len({array.shape for array in arrays}) == 1:
+        return np.stack(arrays)
+    width = max(array.shape[-1] for array in arrays)
+    padded = np.full((len(arrays), *arrays[0].shape[:-1], width), np.nan)
+    for row, array in zip(padded, arrays, strict=True):
+        row[..., : array.shape[-1]] = array
+    return padded

@@ -1,11 +1,8 @@
-"""The computation graph, scores and circuits on it, and MIB's JSON form of those.
+"""Scores and circuits on a model's circuit edges, and their files.
 
-Sources are the input, each head and each MLP. Destinations are each head's q, k and v inputs,
-each MLP's input, and the logits. Every query head has its own k and v input, even where heads
-share those weights. In a parallel block, a layer's heads do not feed that layer's MLP.
+The file format is that of the Mechanistic Interpretability Benchmark, MIB.
 """
 
-import functools
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any
 
@@ -13,88 +10,10 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field, StrictBool
 
+from ..core.wiring import Wiring
 from ..support.checks import Count, Number, Opaque, PathLike, Whole, checked, validated
 from ..support.errors import InputError
 from ..support.files import check_version, read_json, write_json
-
-
-@dataclass(frozen=True)
-class Wiring:
-    layers: int
-    heads: int
-    width: int
-    parallel: bool
-
-    def __str__(self) -> str:
-        blocks = "parallel" if self.parallel else "sequential"
-        return f"{self.layers} {blocks} layers of {self.heads} heads, width {self.width}"
-
-    def head_sources(self, layer: int) -> slice:
-        """A layer's MLP is the source after these."""
-        start = 1 + layer * (self.heads + 1)
-        return slice(start, start + self.heads)
-
-    def head_destinations(self, layer: int) -> slice:
-        """Every q, then every k, then every v. A layer's MLP is the destination after these."""
-        start = layer * (3 * self.heads + 1)
-        return slice(start, start + 3 * self.heads)
-
-    @functools.cached_property
-    def sources(self) -> list[str]:
-        names = ["input"]
-        for layer in range(self.layers):
-            names += [f"a{layer}.h{head}" for head in range(self.heads)] + [f"m{layer}"]
-        return names
-
-    @functools.cached_property
-    def destinations(self) -> list[str]:
-        names = []
-        for layer in range(self.layers):
-            heads = self.sources[self.head_sources(layer)]
-            names += [f"{head}<{letter}>" for letter in "qkv" for head in heads] + [f"m{layer}"]
-        return [*names, "logits"]
-
-    @functools.cached_property
-    def owner(self) -> np.ndarray:
-        """Each destination's node, as an index of `sources`; the logits come after them all."""
-        index = {name: number for number, name in enumerate([*self.sources, "logits"])}
-        return np.array([index[name.partition("<")[0]] for name in self.destinations])
-
-    @functools.cached_property
-    def exists(self) -> np.ndarray:
-        """[source, destination]"""
-        exists = np.ones((len(self.sources), len(self.destinations)), bool)
-        for layer in range(self.layers):
-            sources, destinations = self.head_sources(layer), self.head_destinations(layer)
-            exists[sources.start :, destinations] = False
-            exists[sources.start if self.parallel else sources.stop :, destinations.stop] = False
-        return exists
-
-    @property
-    def size(self) -> int:
-        return int(self.exists.sum())
-
-    def mask(self, chosen: np.ndarray) -> np.ndarray:
-        """[source, destination], from indices into the circuit edges that exist."""
-        kept = np.zeros(self.exists.shape, bool)
-        kept.flat[np.flatnonzero(self.exists)[chosen]] = True
-        return kept
-
-    def names(self, edges: np.ndarray) -> list[str]:
-        pairs = zip(*edges.nonzero(), strict=True)
-        return [f"{self.sources[source]}->{self.destinations[to]}" for source, to in pairs]
-
-    def without_dead_ends(self, kept: np.ndarray) -> np.ndarray:
-        """The circuit edges of `kept` that lie on a path from the input to the logits."""
-        nodes = len(self.sources)
-        fed, heard = np.zeros((2, nodes + 1), bool)
-        fed[0] = heard[nodes] = True
-        for destination, node in enumerate(self.owner):
-            fed[node] |= (kept[:, destination] & fed[:nodes]).any()
-        for node in reversed(range(nodes)):
-            heard[node] = (kept[node] & heard[self.owner]).any()
-        return kept & fed[:nodes, None] & heard[self.owner]
-
 
 VERSION = 1
 MOST_LAYERS, MOST_HEADS = 256, 8192  # of a stored circuit's model; the second over all layers
@@ -103,6 +22,8 @@ CFG_KEYS = ("n_layers", "n_heads", "d_model", "parallel_attn_mlp")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Graph(Opaque):
+    """A score for each circuit edge of a model. `.top(n)` makes a circuit of the best."""
+
     wanted = "a graph from attribute_edges, or a circuit from load_circuit"
 
     model: str
@@ -123,21 +44,30 @@ class Graph(Opaque):
         return self.wiring.exists
 
     def top(self, n: int, *, signed: bool = False) -> "Circuit":
-        """The n circuit edges of largest absolute (or `signed`) score, less any dead ends."""
+        """Return the circuit of the n largest absolute scores, or if `signed`, the n largest.
+
+        Circuit edges that lie on no path from the input to the logits are then dropped.
+        """
         n = validated(Whole, n, "top")
         scores = self.scores[self.wiring.exists]  # also where a circuit leaves them out
         order = np.argsort(-scores if signed else -abs(scores), kind="stable")
         kept = self.wiring.without_dead_ends(self.wiring.mask(order[:n]))
-        origin: Any = {"fitted_on": self.fitted_on, "is_stored": self.is_stored}
-        return Circuit(self.model, self.wiring, self.scores, kept, **origin)
+        return Circuit(
+            self.model,
+            self.wiring,
+            self.scores,
+            kept,
+            fitted_on=self.fitted_on,
+            is_stored=self.is_stored,
+        )
 
     def by_head(self) -> np.ndarray:
-        """The summed scores of the circuit edges out of each head: [layer, head]."""
+        """Return the summed scores of the circuit edges out of each head: [layer, head]."""
         totals = np.where(self._shown, self.scores, 0).sum(1)
         return np.stack([totals[self.wiring.head_sources(i)] for i in range(self.wiring.layers)])
 
     def to_frame(self) -> pd.DataFrame:
-        """Source, destination and score, the largest absolute score first."""
+        """List each circuit edge's source, destination and score, the largest score first."""
         source, destination = self._shown.nonzero()
         columns = {
             "source": np.array(self.wiring.sources)[source],
@@ -152,6 +82,8 @@ class Graph(Opaque):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Circuit(Graph):
+    """A set of circuit edges. `sc.evaluate_circuit` runs it, and `sc.plot` draws it."""
+
     kept: np.ndarray  # [source, destination]
     node_records: dict[str, Any] = field(default_factory=dict)  # as another tool wrote them
 
@@ -161,13 +93,14 @@ class Circuit(Graph):
 
     @property
     def nodes(self) -> list[str]:
+        """The names of the components that its circuit edges join, such as "a9.h6" and "m0"."""
         used = {*self.kept.nonzero()[0], *self.wiring.owner[self.kept.any(0)]}
         return [
             name for index, name in enumerate([*self.wiring.sources, "logits"]) if index in used
         ]
 
     def overlap(self, other: "Circuit") -> float:
-        """The circuit edges that both circuits have, as a share of those that either has."""
+        """Return the share of the two circuits' edges that both of them have."""
         if not isinstance(other, Circuit) or other.wiring != self.wiring:
             raise InputError("Give another circuit of the same architecture, such as graph.top(n).")
         either = (self.kept | other.kept).sum()
@@ -219,9 +152,18 @@ class _File(BaseModel):
 
 @checked
 def load_circuit(path: PathLike, *, flip: bool = False) -> Circuit:
-    """Read a circuit in MIB's JSON form. A circuit edge that the file leaves out is not kept.
+    """Read a circuit in the JSON form of the Mechanistic Interpretability Benchmark.
 
-    `flip` reverses each score's sign, for a file from a tool that attributes a loss.
+    Args:
+        path: A file that `circuit.to_json` or another tool wrote. A circuit edge that it leaves
+            out is not kept.
+        flip: Reverse the sign of each score, for a file from a tool that attributes a loss.
+
+    Returns:
+        A `Circuit`, which also holds the scores of the circuit edges that it does not keep.
+
+    Example:
+        >>> sc.evaluate_circuit(model, task, sc.load_circuit("circuit.json"))
     """
     record = validated(_File, read_json(path), f"{path}, as a circuit in MIB's JSON form,")
     check_version({"version": record.version}, VERSION, path)
@@ -245,5 +187,6 @@ def load_circuit(path: PathLike, *, flip: bool = False) -> Circuit:
                 f"{path}: a model of {wiring} has no circuit edge {name!r}. Fix its cfg."
             )
         scores[at], kept[at] = -edge.score if flip else edge.score, edge.in_graph
-    origin = {"fitted_on": record.fitted_on, "is_stored": True}
-    return Circuit("a stored model", wiring, scores, kept, nodes, **origin)
+    return Circuit(
+        "a stored model", wiring, scores, kept, nodes, fitted_on=record.fitted_on, is_stored=True
+    )

@@ -1,14 +1,8 @@
-"""Curves that rise to 1: their one count, their intervals, and the ratio between two of them.
+"""Curves that rise to 1, and the comparison of two of them.
 
-A curve's count is how much of its axis lies under the threshold. For a curve that rises steadily,
-that is the first size at which it reaches the threshold. A touch before that lowers the count by
-its own length and no more, and a later dip raises it likewise. Length is measured along the axis
-as it is drawn: heads evenly, and edges by log(x + 1).
-
-A 95% interval over prompts is the middle of a bootstrap whose resamples are pushed further from
-the data. A plain one is too narrow: it takes the prompts' spread as known from the sample. A
-ratio's interval joins the far ends of its two counts' intervals. The middle of its own resamples
-covers too little, since a few prompts can decide where a flat curve crosses.
+`core/counts.py` defines a curve's count and its interval. The interval of a ratio joins the far
+ends of its two counts' intervals. Resampling the ratio itself would give one that is too narrow,
+since a few prompts can decide where a flat curve crosses its threshold.
 """
 
 import functools
@@ -20,82 +14,38 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import pandas as pd
 
+from ..core.counts import (
+    FEWEST_PROMPTS,
+    ROUNDING,
+    WITHIN,
+    count,
+    interval_of,
+    lasting_count,
+    loose_crossings,
+    weights,
+)
 from ..support.checks import Opaque, Share, checked, validated
 from ..support.errors import InputError
 
-ROUNDING = 1e-6  # a curve this close to a threshold has reached it
-WITHIN = 0.05  # sizes that are this close bracket a crossing well enough to count it
 
-
-def count(x: np.ndarray, curves: np.ndarray, threshold: float, is_log: bool) -> np.ndarray:
-    """Of each of `curves` [..., len(x)], joined by straight lines, and rounded up.
-
-    Edges are rounded up to a size that was measured, if one is near.
-    """
-    axis, excess = np.log1p(x) if is_log else x, curves - (threshold - ROUNDING)
-    left, right = excess[..., :-1], excess[..., 1:]
-    under = -(left.clip(max=0) + right.clip(max=0)) / (abs(left) + abs(right)).clip(min=1e-12)
-    end = axis[0] + under @ np.diff(axis)
-    size = np.ceil((np.expm1(end) if is_log else end) - 1e-9)
-    measured = x[np.searchsorted(x, size).clip(max=len(x) - 1)]
-    return np.where(is_log & (measured <= (1 + WITHIN) * size), measured, size)
-
-
-def lasting_count(x: np.ndarray, curves: np.ndarray, threshold: float) -> np.ndarray:
-    """The measured size from which each curve stays at or above the threshold."""
-    stays = np.logical_and.accumulate(curves[..., ::-1] >= threshold - ROUNDING, -1).sum(-1)
-    return np.where(stays, x[-stays], np.nan)
-
-
-def loose_crossings(
-    x: np.ndarray, curve: np.ndarray, threshold: float, within: float
-) -> np.ndarray:
-    """The indices after which `curve` crosses between sizes that are more than `within` apart."""
-    crosses = np.diff(curve >= threshold - ROUNDING)
-    return np.flatnonzero(crosses & (x[1:] > np.maximum(x[:-1] + 1, (1 + within) * x[:-1])))
-
-
-RESAMPLES = 2000
-FEWEST_PROMPTS = 20  # below this, no interval is given: see benchmarks/intervals.py
-NORMAL = 1.96  # the 97.5th percentile of the normal distribution
-
-
-@functools.lru_cache(8)
-def resampling(prompts: int) -> np.ndarray:
-    """How often each prompt is drawn: [resample, prompt]. It is seeded."""
-    return np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), RESAMPLES)
-
-
-def widening(prompts: int) -> float:
-    """Student's t over the normal percentile, by its series, times Bessel's correction."""
-    z, degrees = NORMAL, prompts - 1
-    t = z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)
-    return t / z * math.sqrt(prompts / degrees)
-
-
-def weights(prompts: int) -> np.ndarray:
-    """Each prompt's weight in each widened resample: [resample, prompt]. NaN for too few."""
-    if prompts < FEWEST_PROMPTS:
-        return np.full((1, prompts), np.nan)
-    return (1 + widening(prompts) * (resampling(prompts) - 1)) / prompts
-
-
-def interval_of(samples: np.ndarray) -> np.ndarray:
-    """The central 95% along the first axis, over the resamples that are defined."""
-    defined = samples[np.isfinite(samples).reshape(len(samples), -1).all(1)]
-    if not len(defined):
-        return np.full((2, *samples.shape[1:]), np.nan)
-    return np.percentile(defined, [2.5, 97.5], axis=0)
+def counted(number: int, noun: str) -> str:
+    """Return "1 head", or "2 heads"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def with_interval(ratio: float, low: float | None, high: float | None) -> str:
-    """A ratio as text, with its interval if it has one."""
+    """Return a ratio as text, with its interval if it has one."""
     has_none = low is None or math.isnan(low)
     return f"{ratio:.1f}x" + ("" if has_none else f" ({low:.1f} to {high:.1f})")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Curve(Opaque):
+    """The share of something that is explained, `.mean`, against a number of parts, `.x`.
+
+    `.needed(0.9)` counts the parts that reach 0.9, and `.band` is the mean's 95% interval.
+    """
+
     wanted = "a curve"
 
     model: str
@@ -122,10 +72,12 @@ class Curve(Opaque):
 
     @property
     def nothing_to_explain(self) -> str:
+        """A sentence if there is no effect that the curve could be a share of."""
         return ""
 
     @property
     def mean(self) -> np.ndarray:
+        """The curve itself, [len(x)]."""
         return self.values.mean(0) if len(self.values) else np.full(len(self.x), np.nan)
 
     @functools.cached_property
@@ -144,7 +96,11 @@ class Curve(Opaque):
 
     @checked
     def needed(self, threshold: Share = 0.9, *, lasting: bool = False, force: bool = False) -> int:
-        """The count at `threshold`, or if `lasting`, the size from which the mean stays there."""
+        """Return how many parts the curve needs to reach `threshold`.
+
+        If it dips below that again, the length of the dip is added. With `lasting`, it is the size
+        from which the curve stays up. `force` allows a threshold that the grid did not refine.
+        """
         if not np.isfinite(self.mean).all():
             raise InputError(f"{self.model} has no effect to explain here. Use other prompts.")
         if not force:
@@ -167,20 +123,22 @@ class Curve(Opaque):
         return count(self.x, curves, threshold, self.is_log)
 
     def _reaching(self, threshold: float) -> int:
-        """The index of the first measured size, from the count on, that reaches `threshold`."""
+        """Return the index of the first size, from the count on, that reaches `threshold`."""
         is_past = self.x >= self.needed(threshold, force=True)
         is_past[-1] = True
         return int(np.argmax(is_past & (self.mean >= min(threshold - ROUNDING, self.mean[-1]))))
 
     @checked
     def against(self, sparse: Any, title: str, threshold: Share = 0.9, **options: Any) -> Any:
-        """The `Comparison` of this curve with one of `sparse` on the same prompts."""
+        """Return the `Comparison` of this dense model's curve with a `sparse` one's."""
         return Comparison(title, self, validated(Curve, sparse, "against"), threshold, **options)
 
     def summary(self, threshold: float = 0.9) -> dict[str, Any]:
+        """Return the headline numbers as plain data."""
         return {"model": self.model, "needed": self.needed(threshold)}
 
     def to_frame(self) -> pd.DataFrame:
+        """Return the curve and its band, with a row for each size."""
         low, high = self.band
         columns = {"model": self.model, "x": self.x, "mean": self.mean, "low": low, "high": high}
         return pd.DataFrame(columns)
@@ -191,7 +149,11 @@ AnyCurve = TypeVar("AnyCurve", bound=Curve)
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison(Opaque, Generic[AnyCurve]):
-    """Two curves on the same prompts. `dataclasses.replace` reads them at another threshold."""
+    """The curves of a dense and a sparse model on the same prompts.
+
+    `.ratio` is the dense count over the sparse one, and `.interval` is its 95% interval. To read
+    them at another threshold, use `dataclasses.replace(comparison, threshold=0.8)`.
+    """
 
     wanted = "a comparison, a list of them, or a DataFrame"
 
@@ -226,7 +188,7 @@ class Comparison(Opaque, Generic[AnyCurve]):
         return (
             f"{self.title}: {self.dense.model} needs {dense} {self.dense.unit} for "
             f"{self.threshold:g} and {self.sparse.model} needs {sparse}. The ratio is "
-            f"{self.ratio:.2f} ({spread}), on {prompts} prompt{'s' * (prompts > 1)}."
+            f"{self.ratio:.2f} ({spread}), on {counted(prompts, 'prompt')}."
         )
 
     @property
@@ -235,11 +197,12 @@ class Comparison(Opaque, Generic[AnyCurve]):
 
     @property
     def counts(self) -> list[int]:
+        """How many parts the dense and the sparse model each need."""
         return [curve.needed(self.threshold, lasting=self.lasting) for curve in self.curves]
 
     @property
     def ratio(self) -> float:
-        """Dense over sparse."""
+        """The dense count over the sparse one. Above 1, the sparse model needs fewer parts."""
         dense, sparse = self.counts
         return dense / sparse
 
@@ -259,6 +222,7 @@ class Comparison(Opaque, Generic[AnyCurve]):
         return "fewer" if low > 1 else "more" if high < 1 else "open"
 
     def summary(self) -> dict[str, Any]:
+        """Return the headline numbers as plain data."""
         return {
             "ratio": self.ratio,
             "interval": list(self.interval),
@@ -271,14 +235,14 @@ class Comparison(Opaque, Generic[AnyCurve]):
         } | ({"price": self.price} if self.price else {})
 
     def to_frame(self) -> pd.DataFrame:
-        """Both curves with their bands, as they are drawn."""
+        """Return both curves with their bands, as they are drawn."""
         frame = pd.concat([curve.to_frame() for curve in self.curves], ignore_index=True)
         frame.insert(0, "panel", self.title)
         return frame
 
 
 def distinct(results: Sequence[Any]) -> list[Any]:
-    """Comparisons or tasks, with a number after any title that an earlier one has."""
+    """Return these comparisons or tasks, with a number after any title that comes again."""
     titles = [result.title for result in results]
     counts = (titles[:index].count(title) for index, title in enumerate(titles))
     pairs = zip(results, counts, strict=True)

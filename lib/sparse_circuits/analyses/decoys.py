@@ -19,7 +19,7 @@ from ..support.runtime import analysis
 from .cache import Arrays, map_items
 from .search import Search, draws
 from .story import Trace, Traces
-from .traces import JUDGING, SEARCHING, lead_misfit, tracer_of
+from .traces import JUDGING, SEARCHING, check_own, lead_misfit, tracer_of
 
 RANKS = range(10, 100)
 
@@ -55,8 +55,10 @@ def decoy(
     """A row for each trace: the token, and whether it won `alone`, and in all eight `restored`."""
     given: Any = [traces] if isinstance(traces, Trace) else getattr(traces, "each", traces)
     found = [trace for trace in given if trace is not None and len(trace)]
-    if any(trace.has_twin or trace.model != model.name for trace in found):
-        raise InputError(f"decoy takes traces of {model.name} on prompts with no twin. Give those.")
+    for trace in found:
+        check_own(model, trace)
+        if trace.has_twin:
+            raise InputError("decoy takes traces of prompts with no twin. Give those.")
     by_key = {(trace.task.pairs[0], len(trace)): trace for trace in found}
     results = map_items(
         f"Aiming at decoys, {model.name}",

@@ -45,15 +45,35 @@ def _is_of(edges: pd.DataFrame, tokens: Sequence[str]) -> bool:
     )
 
 
+def _check_tokens(edges: pd.DataFrame, tokens: Sequence[str]) -> None:
+    """Refuse a table whose columns of tokens show that its positions are another prompt's."""
+    for end in ("query", "key"):
+        if f"{end}_token" not in edges:
+            continue
+        for position, token in zip(edges[end], edges[f"{end}_token"], strict=True):
+            # A CSV file may have put a quote before a token, or read it as a number or as missing.
+            here = tokens[int(position)]
+            if isinstance(token, str) and token.strip() not in (here.strip(), f"'{here}".strip()):
+                raise InputError(
+                    f"edges has the {end} {token!r} at position {position}, where this prompt has "
+                    f"{here!r}. Give the trace itself, which is aligned to a new prompt. Or drop "
+                    "the columns query_token and key_token, to take the positions as they are."
+                )
+
+
 def carried(edges: pd.DataFrame, model: Model, tokens: list[str]) -> pd.DataFrame:
-    """The places of `edges` in a prompt of `tokens`. A trace's table remembers its own prompt."""
+    """Return the places of `edges` in a prompt of `tokens`.
+
+    A trace's own table remembers its prompt, and is aligned to the new one.
+    """
     if not set(PLACE) <= set(edges):
         raise InputError(f"edges must be a table with the columns {', '.join(PLACE)}.")
     old, places = edges.attrs.get("tokens"), edges[PLACE]
     if old is not None and _is_of(edges, old):
         partners = align(old, tokens)
         places = places.assign(**{end: places[end].map(partners) for end in ("query", "key")})
-        if lost := len(places) - len(places := places.dropna().astype(int)):
+        places = places.dropna().astype({"query": int, "key": int})
+        if lost := len(edges) - len(places):
             say(f"Left out {lost} attention edges, whose tokens have no match in this prompt.")
     for column, size in zip(PLACE, (*model.shape, len(tokens), len(tokens)), strict=True):
         if len(bad := places[column][~places[column].isin(range(size))]):
@@ -61,6 +81,8 @@ def carried(edges: pd.DataFrame, model: Model, tokens: list[str]) -> pd.DataFram
                 f"edges has the {column} {bad.tolist()[0]!r}. For this model and prompt, give "
                 f"whole numbers from 0 to {size - 1}."
             )
+    if old is None:
+        _check_tokens(edges, tokens)
     pairs = set(zip(places["query"], places["key"], strict=True))
     if any(key > query and (key, query) not in pairs for query, key in pairs):  # a square is fine
         raise InputError("edges has a key after its query, which no token can read. Swap the two.")

@@ -21,16 +21,20 @@ import torch
 from torch import Tensor
 
 from ..core.attention import Layout, Projections, soft_gradients, ungrouped
+from ..core.counts import WITHIN
+from ..core.metrics import CLEAN, CORRUPT, Pair
+from ..core.run import as_array, gradients
 from ..core.sites import Hook, Hooks, Tape
+from ..core.sweep import Parts, Resolution, Sets
 from ..models.model import Model
 from ..support.checks import Grid, PathLike, Share, Whole
 from ..support.errors import InputError
 from ..support.runtime import analysis, batch_size, check_room, in_batches
-from ..tasks.task import CLEAN, CORRUPT, Pair, Task
-from .cache import Arrays, as_array
-from .curves import WITHIN
-from .experiment import Experiment, PairRun, check_able, gradients
-from .parts import GainCurve, Parts, Sets, ranked_by, sweep
+from ..tasks.task import Task
+from .cache import Arrays
+from .recorders import Recorder
+from .scores import check_able
+from .sweeps import EDGE_GRID, GainCurve, gain_curve, orders_by
 
 MessageAblation = Literal["corrupt", "zero"]
 MOST_PAIRS = 40_000_000  # of a query and a key, over all heads: 527 tokens in GPT-2
@@ -61,13 +65,12 @@ ALONE = Restoration(0)
 class AttentionEdges(Parts):
     """One pair's attention edges. A set of them indexes `edges`, those that could matter."""
 
-    unit, points, within = "attention edges", 6, WITHIN
-
-    def __init__(self, experiment: Experiment, pair: Pair, every: bool = False) -> None:
-        super().__init__(run := PairRun(experiment, [pair], ["pattern", "projections"]))
+    def __init__(self, experiment: Recorder[Any], pair: Pair, every: bool = False) -> None:
+        run = experiment.run([pair], ["pattern", "projections"])
+        self.run, self.judge, self.recorder = run, run.judge, experiment
         patterns = run.values.pop("pattern").stack(1)[:, :, 0]  # [side, layer, head, query, key]
         self.patterns = patterns[CLEAN]
-        self.other_patterns = patterns[CORRUPT] * (experiment.ablation == "corrupt")
+        self.other_patterns = patterns[CORRUPT] * (experiment.ablation_name == "corrupt")
         both, heads = run.values.pop("projections").values(), run.network.shape[1]
         self.other_values = [ungrouped(p.v[CORRUPT, 0], heads).transpose(0, 1) for p in both]
         # A gate that is closed on both prompts can still open in a run that mixes them. But a
@@ -85,16 +88,7 @@ class AttentionEdges(Parts):
         rows, frozen = torch.arange(self.patterns.shape[2], device=self.patterns.device), Tape()
         states = self.masked(self.masks([np.arange(0)], rows), rows, {"projections": frozen})
         self.frozen = frozen
-        self.none, self.all = float(run.metric(states)), float(run.baseline[0, CLEAN])
-
-    @classmethod
-    def record(cls, experiment: Experiment, pairs: Sequence[Pair]) -> Iterable["AttentionEdges"]:
-        return (cls(experiment, pair) for pair in pairs)
-
-    @classmethod
-    def most(cls, experiment: Experiment) -> int:
-        length = experiment.task.length
-        return math.prod(experiment.model.shape) * length * (length + 1) // 2
+        self.none, self.all = float(run.judge.score(states)), float(run.judge.baseline.clean)
 
     def __len__(self) -> int:
         return len(self.edges)
@@ -156,7 +150,7 @@ class AttentionEdges(Parts):
             "pattern": live_only,
             "z": add_others,
         }
-        if run.experiment.ablation == "zero":
+        if self.recorder.ablation_name == "zero":
             del masking["z"]
         resid = run.embedded[:1, :, rows].expand(runs, -1, -1, -1)
         layout = Layout(queries[:, rows], keys, visible[:, :, rows])
@@ -200,12 +194,28 @@ class AttentionEdges(Parts):
         """Of each of `edges` whose query is run. The live ones' add up to about their gain."""
         levels, rows = (torch.arange(points) + 0.5) / points, self.rows([live])
         masks = levels.to(self.patterns).view(-1, 1, 1, 1, 1) * self.masks([live], rows)
-        total = self.mask_gradients(masks, rows, lambda states, _: self.run.metric(states))
+        total = self.mask_gradients(masks, rows, lambda states, _: self.run.judge.score(states))
         return as_array(total) / points
 
     @property
     def _run_bytes(self) -> int:
         return 100 * self.run.embedded[0].numel()
+
+
+class AttentionEdgeRecorder(Recorder[AttentionEdges]):
+    unit = "attention edges"
+    resolution = Resolution(points=6, within=WITHIN)
+
+    def parts(self, pairs: Sequence[Pair]) -> Iterable[AttentionEdges]:
+        return (AttentionEdges(self, pair) for pair in pairs)
+
+    def most(self) -> int:
+        length = self.task.length
+        return math.prod(self.model.shape) * length * (length + 1) // 2
+
+
+class TraceRecorder(AttentionEdgeRecorder):
+    needs_twins = False
 
 
 @analysis
@@ -226,13 +236,13 @@ def attention_edge_curve(
     Each prompt ranks its attention edges once, with all of them live. A trace scores them again as
     it drops them, and so needs fewer.
     """
-    experiment = Experiment(model, task, ablation, packs=False, cache=cache)
+    recorder = AttentionEdgeRecorder(model, task, ablation, cache=cache)
     check_size(model, task)
     check_able(model, task, force, cache)
 
-    def rank(edges: AttentionEdges, _: None) -> Arrays:
+    def rank(edges: AttentionEdges) -> Arrays:
         return {"helps": edges.gradients(np.arange(len(edges)), POINTS)[None]}
 
-    helps = [found["helps"] for found in AttentionEdges.map(experiment, "Ranking", rank)]
-    options: Any = {"ranking": ranking, "grid": grid or 24, "threshold": threshold, "force": force}
-    return sweep(AttentionEdges, experiment, ranked_by(ranking, helps, seed), **options)
+    helps = [found["helps"] for found in recorder.map_parts("Ranking", rank)]
+    orders = orders_by(ranking, helps, seed)
+    return gain_curve(recorder, orders, ranking, grid or EDGE_GRID, threshold, force)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core.run import as_array
 from ..models.model import Model
 from ..support.runtime import analysis
 from ..tasks.task import Task, check_fit
-from .cache import as_array
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -25,10 +25,23 @@ class Patterns:
 
 
 @analysis
-def head_patterns(model: Model, prompt: str | Task, heads: Any) -> Patterns:
-    """The attention of `heads`, a list of (layer, head)s, on a text or a task's first prompt."""
-    if not isinstance(prompt, str):
+def head_patterns(model: Model, prompt: Any, heads: Any) -> Patterns:
+    """Return where some heads look on one prompt.
+
+    Args:
+        model: A model from `sc.load_model`.
+        prompt: A prompt as `sc.run` takes it, or a task, whose first clean prompt is taken.
+        heads: A list of `(layer, head)`.
+
+    Returns:
+        `Patterns`, whose `.values` are [head, query, key]. `sc.plot` draws them with the tokens.
+
+    Example:
+        >>> sc.plot(sc.head_patterns(model, "A B C A B", [(5, 5), (6, 9)]))
+    """
+    if isinstance(prompt, Task):
         check_fit(model, prompt[:1])
-    ids = model.prompt_ids(prompt) if isinstance(prompt, str) else prompt.pairs[0].clean
+        prompt = prompt.pairs[0].clean
+    ids = model.prompt_ids(prompt)
     chosen, patterns = model.checked_heads(heads), as_array(model.patterns(ids)[0])
     return Patterns(model.name, model.labels(ids), chosen, np.stack([patterns[h] for h in chosen]))

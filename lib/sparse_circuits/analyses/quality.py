@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
+from ..core.run import as_array
 from ..models.model import Model, check_same_tokens
 from ..support.checks import Count, Length, PathLike, Whole
 from ..support.errors import InputError, check_choice
@@ -24,8 +25,8 @@ from ..support.files import read_data
 from ..support.runtime import analysis, batch_size, say
 from ..support.tables import LONG_EVALUATION, read_texts
 from ..tasks.read import load_task
-from .cache import Arrays, as_array, map_items, stacked
-from .experiment import score_task
+from .cache import Arrays, map_items, stacked
+from .scores import score_task
 
 SHORT = 64  # tokens over which a density is stated
 

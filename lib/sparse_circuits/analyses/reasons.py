@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from ..core.attention import Projections, ungrouped
-from ..core.block import centre, gain
+from ..core.metrics import CLEAN, CORRUPT
+from ..core.modules import centre, gain
+from ..core.run import Run, as_array
 from ..core.sites import Hooks, Tape
+from ..core.sweep import Sets
 from ..support.runtime import batch_size, in_batches
-from ..tasks.task import CLEAN, CORRUPT
-from .cache import Arrays, as_array
+from .cache import Arrays
 from .messages import AttentionEdges
-from .parts import Sets
-from .runs import Run
 
 LEAST_CHANGE = {"why": 0.3, "what": 0.4}  # that makes a link
 MOST_READ = 200  # of a trace's strongest attention edges are removed in turn, and given words
@@ -89,7 +89,7 @@ def removals(edges: AttentionEdges, live: np.ndarray) -> tuple[Tensor, Arrays]:
 
 def _words(edges: AttentionEdges, messages: Tensor) -> np.ndarray:
     """The ids [message, WORDS] that normalised messages promote most, padded with -1."""
-    vocab = edges.run.model.vocab
+    vocab = edges.recorder.model.vocab
     lifts = torch.nn.functional.linear(messages, edges.run.network.unembedding[:vocab].to(messages))
     lifts, ids = ((lifts - lifts.mean(-1, keepdim=True)) / lifts.std(-1, keepdim=True)).topk(WORDS)
     chance = math.sqrt(2 * math.log(vocab))  # standard deviations, of a random message's top token
@@ -104,8 +104,8 @@ def sayings(edges: AttentionEdges, live: np.ndarray, answers: tuple[int, ...]) -
     """
     run, network = edges.run, edges.run.network
     sites = {"projections", "mlp", "final_scale", "attention_output_scale"}
-    whole = Run(run.model, network, run.ids, sorted(sites))
-    signs = {CLEAN: 1, CORRUPT: -1} if run.experiment.ablation == "corrupt" else {CLEAN: 1}
+    whole = Run(network, run.ids, sorted(sites))
+    signs = {CLEAN: 1, CORRUPT: -1} if edges.recorder.ablation_name == "corrupt" else {CLEAN: 1}
     (scale,), final = whole.values["final_scale"].values(), network.final_norm
     layer, head, query, key = torch.as_tensor(edges.places(live), device=network.device).T
 
@@ -130,7 +130,7 @@ def sayings(edges: AttentionEdges, live: np.ndarray, answers: tuple[int, ...]) -
 
     mlps = difference(whole.values["mlp"].stack().sum(0))
     mlps = gain(final) * scale[CLEAN, 0, -1] * centre(final, mlps)
-    rivals = list(run.pairs[0].wrong_answers) or slice(run.model.vocab)
+    rivals = list(run.pairs[0].wrong_answers) or slice(edges.recorder.model.vocab)
     right, wrong = (
         network.unembedding[ids].to(messages).mean(0) for ids in (list(answers), rivals)
     )

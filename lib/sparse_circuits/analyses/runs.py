@@ -1,4 +1,4 @@
-"""A run: one recorded forward pass, which can be read, and repeated with some parts replaced."""
+"""`run`: one prompt's forward pass, with edits, and with every site recorded for the user."""
 
 import functools
 from collections.abc import Sequence
@@ -8,160 +8,132 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..core.attention import Layout, Projections, ungrouped
-from ..core.network import EVERY, Network
-from ..core.sites import AXES, BY_EDGE, FINAL, SCALE, Hook, Hooks, Tape
-from ..models.edits import Edit, Index, Source, layers_of
+from ..core.sites import AXES, BY_EDGE, FINAL, Tape
+from ..models.edits import Edit, Index, Source, hooks_of, layers_of, own_keys_and_values, sizes_of
+from ..models.edits import indices as checked_indices
 from ..models.model import Model
-from ..models.plain import Plain
 from ..support.checks import Count, Integer, Opaque, checked, validated
-from ..support.errors import InputError
-from ..support.runtime import check_room
+from ..support.runtime import analysis, check_room, exact_arithmetic, public
 
-RECORD_BYTES = 4  # for each recorded number
+BYTES_PER_NUMBER = 4
+VECTORS_PER_TOKEN = 20  # that a layer records, in units of the residual stream's width
+SiteKey = tuple[str, Integer | None]
 
 
-class Run(Opaque):
-    """`values[site][layer]` holds what passed each of `sites`, with the axes [side, prompt] first.
+class PromptRun(Opaque):
+    """One prompt's forward pass. `sc.run` makes one.
 
-    Positions before `start` are run once, on the first side, and only their keys and values kept.
+    `run["z", 9]` is the value at a site in one layer, and `run["z"]` has all layers. `run.sites`
+    lists the sites, and `run.tokens` the prompt's tokens. No value has a batch axis.
     """
 
     wanted = "a run from sc.run"
 
-    def __init__(
-        self,
-        model: Model,
-        engine: Network | Plain,
-        ids: Tensor,
-        sites: Sequence[str],
-        *hooks: Hooks,
-        start: int = 0,
-    ) -> None:
-        self.model, self.engine, self.ids, self.start = model, engine, ids, start
-        self.values = {site: Tape() for site in sites}
-        if isinstance(engine, Plain):
-            self.states = engine.record(ids, self.values.get("z"))
-            return
-        self.layout, self.prefix = Layout.causal(ids.shape[2], ids.device, start), Tape()
-        if start:
-            engine.hidden(ids[0, :, :start], {"projections": self.prefix})
-        self.embedded = engine.embed(ids[..., start:], self.layout.queries)
-        self.states = self.again(self.embedded, *hooks, self.values)
-
-    @property
-    def network(self) -> Network:
-        return self.engine if isinstance(self.engine, Network) else self.model.network
-
-    def again(self, resid: Tensor, *hooks: Hooks, layers: slice = EVERY) -> Tensor:
-        """The final states of other runs of these prompts, from resid [run, prompt, pos, width]."""
-        prefix = {"projections": self._after_prefix} if self.start else {}
-        return self.network.run(resid, self.layout, prefix, *hooks, layers=layers)
-
-    def _after_prefix(self, layer: int, fresh: Projections) -> Projections:
-        joined = {}
-        for name in ("k", "v", "key_term"):
-            if (new := getattr(fresh, name)) is not None:
-                shared = getattr(self.prefix[layer], name)
-                shared = shared if name == "key_term" else ungrouped(shared, new.shape[-2])
-                joined[name] = torch.cat([shared.expand(len(new), *shared.shape), new], 2)
-        return fresh._replace(**joined)
-
-    def frozen(self) -> Hooks:
-        """Hooks that hold the patterns, norm scales and MLP outputs at their recorded values.
-
-        Under them, a later value is a linear function of whatever is added to the residual stream.
-        """
-
-        def holding(tape: Tape) -> Hook:
-            return lambda layer, _: tape[layer].detach()
-
-        return {site: holding(self.values[site]) for site in frozen_sites(self.network)}
-
-
-def frozen_sites(network: Network) -> list[str]:
-    return [site for site in network.sites if site in ("pattern", "mlp") or AXES[site] == SCALE]
-
-
-class PromptRun(Run):
-    """A run of one prompt, as its user reads it: with no batch axis."""
-
     def __init__(self, model: Model, ids: Tensor, edits: Sequence[Edit]) -> None:
         network, length = model.network, ids.shape[-1]
-        self.seen = {site: Tape() for site in network.sites}
-        hooks = [edit.hooks(network, length, length) for edit in edits]
-        keeping = {site: functools.partial(self._keep, site) for site in self.seen}
-        super().__init__(model, network, ids.view(1, 1, -1), (), *hooks, keeping)
+        self.model, self.network = model, network
         self.tokens, self.sites = model.labels(ids.flatten()), network.sites
+        self.seen = {site: Tape() for site in self.sites}
+        keeping = {site: functools.partial(self._keep, site) for site in self.sites}
+        editing = hooks_of(edits, network, length, length)
+        self.states = network.hidden(ids, own_keys_and_values(network), *editing, keeping)[0]
 
     def _keep(self, site: str, layer: int, value: Tensor) -> Tensor | None:
-        """What is kept lies on the way to the logits, so that a gradient can be taken for it."""
-        kept = self.seen[site][layer] = value[0, 0]
-        return kept[None, None] if value.requires_grad else None
+        """Record a value. The pass goes on from what is kept, so that it has a gradient."""
+        kept = self.seen[site][layer] = value[0]
+        return kept[None] if value.requires_grad else None
 
     def __repr__(self) -> str:
         token, probability = self.top(1).iloc[0]
         return f"{self.model.name} on {len(self.tokens)} tokens: {token!r} ({probability:.1%})"
 
     def __getitem__(self, key: str | tuple[str, int]) -> Tensor:
-        """A site's value after any edits: `run["z", 9]`, or `run["z"]` with a first axis layer."""
+        """Return a site's value after any edits: `run["z", 9]`, or `run["z"]` for all layers."""
         site, layer = validated(SiteKey, key if isinstance(key, tuple) else (key, None), "A run")
         values = [self.seen[site][each] for each in layers_of(self.network, site, layer)]
         return torch.stack(values) if layer is None and site not in FINAL else values[0]
 
     @functools.cached_property
     def logits(self) -> Tensor:
-        """[pos, vocab]"""
-        with torch.set_grad_enabled(self.states.requires_grad):
-            return self.network.unembed(self.states[0, 0])
+        """The logits of the next token at each position, [pos, vocab]."""
+        with torch.set_grad_enabled(self.states.requires_grad), exact_arithmetic():
+            return self.network.unembed(self.states)
 
     def _probs(self, states: Tensor) -> Tensor:
-        return self.network.unembed(states.detach()).softmax(-1)[..., : self.model.vocab].cpu()
+        logits = self.network.unembed(states.detach())
+        self.model.check_finite(logits)
+        return logits.softmax(-1)[..., : self.model.vocab].cpu()
 
-    @checked
+    @analysis
     def top(self, count: Count = 5) -> pd.DataFrame:
-        """The likeliest next tokens after the last position."""
-        probs, ids = self._probs(self.states[0, 0, -1]).topk(min(count, self.model.vocab))
+        """Return the `count` likeliest next tokens after the prompt, with their probabilities."""
+        probs, ids = self._probs(self.states[-1]).topk(min(count, self.model.vocab))
         return pd.DataFrame({"token": self.model.pieces(ids), "probability": probs.numpy()})
 
-    def lens(self) -> pd.DataFrame:
-        """What the last position would predict, if the model ended after each layer."""
-        after = [*list(self.seen["resid"].values())[1:], self["final"]]
-        probs, ids = self._probs(self.network.final_norm(torch.stack(after)[:, -1])).max(-1)
+    @analysis
+    def lens(self, pos: Integer = -1) -> pd.DataFrame:
+        """Return what the position `pos` would predict if the model ended after each layer."""
+        (position,) = checked_indices("pos", pos, len(self.tokens))
+        after_each = [*list(self.seen["resid"].values())[1:], self["final"]]
+        states = self.network.final_norm(torch.stack(after_each)[:, position])
+        probs, ids = self._probs(states).max(-1)
         frame = pd.DataFrame({"token": self.model.pieces(ids), "probability": probs.numpy()})
         return frame.rename_axis("layer")
 
 
-SiteKey = tuple[str, Integer | None]
-
-
-@torch.inference_mode(False)
-@checked
+@public
 def run(model: Model, prompt: Any, edits: Edit | Sequence[Edit] = ()) -> PromptRun:
-    """Run one prompt, given as text or as token ids, with `edits` applied in their order.
+    """Run one prompt, perhaps with edits, and record every step of the forward pass.
 
-    Every site is recorded. Gradients are kept for whatever in an edit requires them.
+    Args:
+        model: A model from `sc.load_model`.
+        prompt: Text, which gets one beginning-of-sequence token. Or a chat, as a list of messages
+            with "role" and "content". Or token ids, which are used as they are.
+        edits: From `sc.ablate`, `sc.patch`, `sc.steer` and `sc.edit`. They apply in their order,
+            and gradients are kept for whatever in them requires one.
+
+    Returns:
+        The run. `.top()` lists the likeliest next tokens, `.logits` is [pos, vocab], and
+        `run["pattern", 5]` is the value of a site in a layer.
+
+    Example:
+        >>> run = sc.run(model, "The capital of France is", edits=[sc.ablate("mlp", layer=8)])
+        >>> run.top(3)
     """
-    ids = model.checked_ids(model.prompt_ids(prompt) if isinstance(prompt, str) else prompt)
-    if len(ids) != 1:
-        raise InputError(f"run takes one prompt, and got {len(ids)}. Call it for each.")
+    ids = model.checked_ids(model.prompt_ids(prompt))
     network, length = model.network, ids.shape[1]
-    patterns = sum(AXES[site] == BY_EDGE for site in network.sites) * network.shape[1] * length
-    numbers = len(network.blocks) * length * (patterns + 20 * network.width)
-    check_room("Recording this prompt", RECORD_BYTES * numbers, model.device, "Use a shorter one.")
+    by_edge = sum(AXES[site] == BY_EDGE for site in network.sites) * network.shape[1] * length
+    numbers = len(network.blocks) * length * (by_edge + VECTORS_PER_TOKEN * network.width)
+    needed = BYTES_PER_NUMBER * numbers
+    check_room("Recording this prompt", needed, model.device, "Use a shorter one.")
     return PromptRun(model, ids, [edits] if isinstance(edits, Edit) else edits)
 
 
 @checked
 def patch(
     site: str,
-    layer: Index = None,
+    layer: Any = None,
     head: Index = None,
     pos: Index = None,
     key: Index = None,
     *,
     source: PromptRun,
 ) -> Edit:
-    """Replace the chosen part of a site's value by the same part in the run `source`."""
-    layers_of(source.network, site, layer)
-    return Edit(site, layer, head, pos, key, Source(source.seen[site], len(source.tokens)))
+    """Make an edit that replaces a part of a site's value by the same part in another run.
+
+    In a sparse model, a query or a key brings along the term that it adds to the gate.
+
+    Args:
+        site, layer, head, pos, key: The part, as in `sc.ablate`.
+        source: A run from `sc.run`. If its prompt has another length, give `pos`.
+
+    Returns:
+        An edit, to give to `sc.run` or `model.generate`.
+
+    Example:
+        >>> other = sc.run(model, "The capital of Italy is")
+        >>> sc.run(model, "The capital of France is", [sc.patch("resid", 6, pos=4, source=other)])
+    """
+    layers_of(source.network, site, None)
+    values = Source(source.seen, len(source.tokens), sizes_of(source.network))
+    return Edit(site, layer, head, pos, key, values, takes_gate_term=True)

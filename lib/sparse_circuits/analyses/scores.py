@@ -1,18 +1,30 @@
-"""A model's scores on a task, and the reasons that they give not to trust an analysis of it."""
+"""`score_task`: how well a model does a task, and the reasons not to trust an analysis of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from .curves import interval_of, resampling
+from ..core.counts import interval_of, resampling
+from ..core.metrics import Pair
+from ..core.sweep import NO_EFFECT
+from ..models.model import Model
+from ..support.checks import PathLike
+from ..support.errors import InputError, refuse_unless, warn
+from ..support.runtime import analysis
+from ..tasks.task import Task
+from .cache import Arrays
+from .recorders import PlainHeadRecorder, Recorder, by_pair
 
 NEAR_CHANCE = 0.6  # an accuracy up to this means that the model cannot do the task
-FEW = 4  # prompts, on which a spread says nothing
-NO_EFFECT = 1e-5  # effects below this are rounding
+FEW = 4  # on fewer prompts than this, their spread says nothing
+LEAST_SHARE = 0.2  # of the clean metric: a smaller difference from the corrupt one is no effect
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Scores:
+    """The metric of each pair of a task, on its `clean` and on its `corrupt` prompt."""
+
     model: str
     task: str
     clean: np.ndarray  # [prompt]
@@ -32,10 +44,10 @@ class Scores:
         return float(self.right.mean())
 
     def nothing_to_explain(self, ablation: str) -> str:
-        """A sentence, if a few corrupt prompts keep their answers. More are judged by spread."""
+        """Return a sentence if there are few pairs, and their two prompts score nearly alike."""
         clean, corrupt = self.clean.mean(), self.corrupt.mean()
         is_few = len(self.clean) < FEW and ablation == "corrupt"
-        if is_few and self.accuracy > 0 and corrupt > clean / 2 > 0:
+        if is_few and self.accuracy > 0 and clean > 0 and clean - corrupt < LEAST_SHARE * clean:
             return (
                 f"There is nothing to explain in {self.model}: the corrupt prompt keeps the "
                 f"answer. It scores {corrupt:.3f}, and the clean prompt {clean:.3f}. Change "
@@ -45,8 +57,8 @@ class Scores:
 
     @property
     def warnings(self) -> list[str]:
-        """A sentence, if the model cannot do the task."""
-        if not self.accuracy <= NEAR_CHANCE:
+        """One sentence if the model cannot do the task, and otherwise none."""
+        if not self.accuracy <= NEAR_CHANCE:  # an accuracy of NaN also passes
             return []
         return [
             f"{self.model} cannot do {self.task}: its accuracy is {self.accuracy:.2f}, near or "
@@ -54,14 +66,72 @@ class Scores:
         ]
 
     def warnings_under(self, ablation: str, gains: np.ndarray) -> list[str]:
-        """Reasons not to trust a share of `gains` [prompt], the effect that is to be explained."""
-        reasons = [*self.warnings, *filter(None, [self.nothing_to_explain(ablation)])]
+        """Return the reasons not to trust a share of `gains` [prompt], the effect to explain."""
+        reasons = self.warnings
+        if reason := self.nothing_to_explain(ablation):
+            reasons.append(reason)
         low, high = interval_of(resampling(len(gains)) @ gains / len(gains))
-        if low > NO_EFFECT or (high < -NO_EFFECT and not self.is_signed):
-            return reasons
-        return [
-            *reasons,
-            f"These parts of {self.model} carry none of {self.task}: their joint effect "
-            f"({low:.3g} to {high:.3g}) is not clearly above 0, so a share of it is noise. Use "
-            "more prompts, or corrupt prompts that change the answer.",
-        ]
+        is_clear = low > NO_EFFECT or (high < -NO_EFFECT and not self.is_signed)
+        if not is_clear:
+            reasons.append(
+                f"These parts of {self.model} carry none of {self.task}: their joint effect "
+                f"({low:.3g} to {high:.3g}) is not clearly above 0, so a share of it is noise. Use "
+                "more prompts, or corrupt prompts that change the answer."
+            )
+        return reasons
+
+
+def check_metrics(model: Model, task: Task, *metrics: float | np.ndarray) -> None:
+    """Refuse metrics that are NaN or infinite."""
+    if not all(np.isfinite(each).all() for each in metrics):
+        raise InputError(
+            f"The metric of {task.name} is not finite on every prompt. Look for NaN or "
+            f"infinity in the weights of {model.name}, and in any metric of your own."
+        )
+
+
+def scores_in(results: Sequence[Arrays], model: Model, task: Task) -> Scores:
+    """Collect the baselines that a recorder put into its `results`."""
+    clean, corrupt, right = (
+        np.hstack([found[name] for found in results]) for name in ("clean", "corrupt", "right")
+    )
+    check_metrics(model, task, clean, corrupt)
+    return Scores(model.name, task.name, clean, corrupt, right, task.scorer.is_signed)
+
+
+def baseline_scores(model: Model, task: Task, cache: PathLike | None) -> Scores:
+    """Return the scores of the unchanged model."""
+    recorder = (Recorder if model.is_fast else PlainHeadRecorder)(model, task, cache=cache)
+
+    def work(pairs: Sequence[Pair]) -> list[Arrays]:
+        return by_pair(recorder.judge(pairs), {})
+
+    chunk = recorder.host.batch_size(2 * model.bytes_for(task.length))
+    return scores_in(recorder.map("Scoring", work, task.pairs, chunk), model, task)
+
+
+def check_able(model: Model, task: Task, force: bool, cache: PathLike | None) -> None:
+    """Refuse a task that the model cannot do, before any long work on it."""
+    if not force:
+        refuse_unless(force, baseline_scores(model, task, cache).warnings)
+
+
+@analysis
+def score_task(model: Model, task: Task, *, cache: PathLike | None = None) -> Scores:
+    """Measure how well a model does a task. It warns if the accuracy is near chance.
+
+    Args:
+        model: A model from `sc.load_model`.
+        task: Pairs of prompts from `sc.load_task`.
+        cache: A folder in which results are kept, so that a second call need not compute them.
+
+    Returns:
+        `Scores`. Its `.clean` and `.corrupt` hold the metric of each prompt, and `.accuracy` is
+        the share of clean prompts that are answered rightly.
+
+    Example:
+        >>> sc.score_task(model, sc.load_task("ioi", model)).accuracy
+    """
+    scores = baseline_scores(model, task, cache)
+    warn(*scores.warnings)
+    return scores

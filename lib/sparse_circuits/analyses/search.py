@@ -20,8 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.run import as_array
 from ..support.runtime import bar
-from .cache import as_array
 from .messages import ALONE, AttentionEdges, Restoration
 
 # Takes last states [1, run, width], and whether each run is alone. Is at most 1 where a run fits.

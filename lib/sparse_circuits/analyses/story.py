@@ -1,15 +1,16 @@
 """A trace as its reader gets it: tables, sentences, and the summary of many."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..core.counts import interval_of, weights
 from ..support.checks import Count, Opaque, checked
 from ..support.errors import InputError
 from ..tasks.task import Task
-from .curves import interval_of, weights
 from .given import PLACE
 from .messages import MessageAblation
 
@@ -24,6 +25,7 @@ class Trace(Opaque):
     wanted = "a trace from sc.trace"
 
     model: str
+    model_digest: str
     task: Task  # of this one prompt or pair
     ablation: MessageAblation
     tokens: list[str]  # of the clean prompt
@@ -146,6 +148,17 @@ class Traces(Opaque):
     title: str
     source: object  # the prompts and metric, which two results must share to be compared
     each: list[Trace | None]
+
+    def __len__(self) -> int:
+        return len(self.each)
+
+    def __iter__(self) -> Iterator[Trace | None]:
+        return iter(self.each)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return replace(self, each=self.each[index], source=(self.source, repr(index)))
+        return self.each[index]
 
     def __repr__(self) -> str:
         found = self.sizes[np.isfinite(self.sizes)]

@@ -19,17 +19,20 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..core.metrics import Pair
+from ..core.run import as_array
 from ..models.model import Model
 from ..support.checks import PathLike, Share, Whole
 from ..support.errors import InputError, refuse_unless, warn
 from ..support.runtime import analysis
 from ..tasks.read import lone_prompts, typed_pair
-from ..tasks.task import NO_REFERENCE, Pair, Task
-from .cache import Arrays, as_array, stacked
-from .experiment import Experiment, check_able
+from ..tasks.task import NO_REFERENCE, Task
+from .cache import Arrays
 from .given import PLACE, carried, chosen
-from .messages import POINTS, AttentionEdges, MessageAblation, check_size
+from .messages import POINTS, AttentionEdges, MessageAblation, TraceRecorder, check_size
 from .reasons import LEAST_CHANGE, removals, sayings
+from .recorders import baseline_of
+from .scores import check_able, check_metrics, scores_in
 from .search import Search, draws
 from .story import Trace, Traces
 
@@ -51,11 +54,11 @@ def lead_misfit(logits: Tensor, token: int) -> Tensor:
 class Tracer:
     """One prompt's attention edges, with what is to be explained by them."""
 
-    def __init__(self, experiment: Experiment, pair: Pair, every: bool = False) -> None:
+    def __init__(self, experiment: TraceRecorder, pair: Pair, every: bool = False) -> None:
         self.edges, self.pair = AttentionEdges(experiment, pair, every), pair
         self.run, self.metric = self.edges.run, experiment.task.scorer
         self.gain = self.edges.all - self.edges.none
-        experiment.check_metrics(self.gain)
+        check_metrics(experiment.model, experiment.task, self.gain)
         self.logits = self.run.network.unembed(self.run.states[0, 0])
         self.prediction = pair.answers[0] if len(pair.answers) == 1 else int(self.logits.argmax())
         self.follows_all = not pair.has_twin and not pair.answers  # the whole distribution
@@ -69,7 +72,7 @@ class Tracer:
         return self.gain >= max(LEAST_GAIN, LEAST_SHARE * abs(self.edges.all))
 
     def explained(self, states: Tensor) -> Tensor:
-        return (self.run.metric(states)[0] - self.edges.none) / self.gain
+        return (self.run.judge.score(states)[0] - self.edges.none) / self.gain
 
     def probs(self, states: Tensor) -> Tensor:
         return self.run.network.unembed(states[0]).softmax(-1)
@@ -99,10 +102,10 @@ class Tracer:
         """The numbers of the set `live`. `whole` are the last states with which it is compared."""
         edges, others = self.edges, draws(np.random.default_rng([seed, JUDGING]), 2)
         alone, restored = edges.states([live]), edges.states([live] * len(others), others)
-        probs = self.probs(torch.cat([whole, alone], 1))[:, : self.run.model.vocab]
+        probs = self.probs(torch.cat([whole, alone], 1))[:, : self.edges.recorder.model.vocab]
         top = probs.topk(min(TOP, probs.shape[1]))
         return {
-            "metric": as_array(self.run.metric(alone)[0, 0]),
+            "metric": as_array(self.run.judge.score(alone)[0, 0]),
             "explained": as_array(self.explained(alone)[0]),
             "stability": as_array(1 - (1 - self.explained(restored)).abs().max()),
             "probability": as_array(probs[0, self.prediction]),
@@ -133,7 +136,7 @@ class Tracer:
 
 
 def _find(tracer: Tracer, threshold: float, seed: int, places: pd.DataFrame | None) -> Arrays:
-    found = {"baseline": as_array(tracer.run.baseline[0]), "none": np.array(tracer.edges.none)}
+    found = baseline_of(tracer.run.judge) | {"none": np.array(tracer.edges.none)}
     if not tracer.has_effect:
         undefined = dict.fromkeys(("explained", "stability"), np.array(np.nan))
         return found | (tracer.read(np.arange(0), seed) | undefined if tracer.follows_all else {})
@@ -163,7 +166,7 @@ def _legible(token: str) -> str:
     return token.strip() if token.strip() and token.isprintable() else repr(token)
 
 
-def _as_trace(experiment: Experiment, pair: Pair, found: Arrays) -> Trace:
+def _as_trace(experiment: TraceRecorder, pair: Pair, found: Arrays) -> Trace:
     model, task = experiment.model, replace(experiment.task, pairs=(pair,), reference=NO_REFERENCE)
     tokens, edges = model.labels(pair.clean), pd.DataFrame(found["places"], columns=PLACE)
     said = (model.pieces(ids[ids >= 0].tolist()) for ids in found["says"])
@@ -181,11 +184,12 @@ def _as_trace(experiment: Experiment, pair: Pair, found: Arrays) -> Trace:
     source, target, kind = found["links"].T
     links = {"source": source, "target": target, "kind": np.array(list(LEAST_CHANGE))[kind]}
     (prediction,) = model.pieces([int(found["prediction"])])
-    metrics = {"all": found["baseline"][0], "none": found["none"], "trace": found["metric"]}
+    metrics = {"all": found["clean"][0], "none": found["none"], "trace": found["metric"]}
     numbers = ("probability", "explained", "stability", "without", "mlp_share")
-    ablation: Any = experiment.ablation
+    ablation: Any = experiment.ablation_name
     return Trace(
         model=model.name,
+        model_digest=model.digest,
         task=task,
         ablation=ablation,
         tokens=tokens,
@@ -204,7 +208,7 @@ def _as_trace(experiment: Experiment, pair: Pair, found: Arrays) -> Trace:
 
 
 def _nothing_to_explain(model: Model, pair: Pair, found: Arrays) -> InputError:
-    (clean, corrupt, _), none = found["baseline"], found["none"]
+    (clean,), (corrupt,), none = found["clean"], found["corrupt"], found["none"]
     twin = f" {corrupt:.3f} on the corrupt one," * pair.has_twin
     advice = "Change an earlier word that the answer depends on."
     advice = advice if pair.has_twin else "Choose another answer, or give none."
@@ -231,7 +235,7 @@ def _as_task(model: Model, task: Any, corrupt: Any, answer: Any, wrong_answer: A
 @analysis
 def trace(
     model: Model,
-    task: Any,
+    prompt: Any,
     corrupt: str | None = None,
     answer: str | None = None,
     wrong_answer: str | None = None,
@@ -249,13 +253,13 @@ def trace(
     `edges`, a trace or a table like its own, that set is measured and none is searched for. `force`
     traces a task that the model cannot do, or a pair whose corrupt twin keeps the answer.
     """
-    is_one = isinstance(task, str) or (isinstance(task, Task) and len(task) == 1)
-    task = _as_task(model, task, corrupt, answer, wrong_answer)
+    is_one = isinstance(prompt, str) or (isinstance(prompt, Task) and len(prompt) == 1)
+    task = _as_task(model, prompt, corrupt, answer, wrong_answer)
     has_twin = all(pair.has_twin for pair in task.pairs)
     table = edges.edges if isinstance(edges, Trace) else edges
     cache = cache if table is None else None
     ablation = ablation if has_twin else "zero"
-    experiment = Experiment(model, task, ablation, packs=not model.is_sparse, cache=cache)
+    experiment = TraceRecorder(model, task, ablation, cache=cache)
     check_size(model, task)
     places = {
         pair: None if table is None else carried(table, model, model.labels(pair.clean))
@@ -276,7 +280,7 @@ def trace(
     if is_one and traces[0] is None:
         raise _nothing_to_explain(model, task.pairs[0], results[0])
     if has_twin:
-        scores = experiment.scores(stacked(results, "baseline"))
+        scores = scores_in(results, model, task)
         refuse_unless(force, [*filter(None, [scores.nothing_to_explain(ablation)])])
         if is_one:  # its effect is exact, whichever answer the model prefers
             warn(*scores.warnings)
@@ -285,10 +289,18 @@ def trace(
     return traces[0] if is_one else Traces(model.name, task.title, task.identity, traces)
 
 
+def check_own(model: Model, found: Trace) -> None:
+    """Refuse a trace that was found in a model with other weights, whatever its name."""
+    if model.digest != found.model_digest:
+        raise InputError(
+            f"This trace was found in {found.model}, with other weights than those of the model "
+            "that is given with it. Give the model that it was found in."
+        )
+
+
 def tracer_of(model: Model, found: Trace, every: bool = False) -> Tracer:
-    if model.name != found.model:
-        raise InputError(f"This is a trace of {found.model}. Give that model with it.")
-    experiment = Experiment(model, found.task, found.ablation, packs=False)
+    check_own(model, found)
+    experiment = TraceRecorder(model, found.task, found.ablation)
     return Tracer(experiment, found.task.pairs[0], every)
 
 

@@ -1,18 +1,8 @@
-"""What a head's weights do: the head as a table from tokens to logits.
+"""What a head's weights do, with no prompt. `core/maps.py` has the definitions."""
 
-A head maps a token with embedding e to the logits `e W_V W_O U`. Above layer 0, e is first
-replaced by `mlp_0(norm_2(e))`. Weights are raw: nothing is folded or centred. The table has rank
-d_head, so it is only ever formed tile by tile, from the factors `e W_V` and `W_O U`.
-
-- A token's saliency is |e W_V W_O| / |e|. Input skewness is its skewness over the vocabulary.
-- Output space is the share of tokens that are some token's top target, with U at unit length.
-- A relation's score is the share of its pairs whose target is among the source's top k logits.
-"""
-
-import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +11,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..core.block import weight
+from ..core.maps import HeadReader, HeadTable
 from ..models.model import Model
 from ..support.checks import Count, PathLike, Whole
 from ..support.errors import InputError, check_choice, warn
 from ..support.files import read_data
-from ..support.runtime import analysis
+from ..support.runtime import analysis, has_fast_bf16
 from ..support.tables import read_table
-from .argmax import top_targets
 from .cache import Arrays, map_items, stacked
 
 COLUMNS = ("source", "target")
@@ -52,7 +41,7 @@ def _word_pairs(relation: Any) -> list[tuple[str, str]]:
 
 
 def relation_ids(model: Model, relation: Any, only_targets: bool = False) -> list[tuple[int, int]]:
-    """The pairs whose words, each after a space, are one token for `model`."""
+    """Return the token ids of the pairs whose words, each after a space, are single tokens."""
     words = _word_pairs(relation)
     if only_targets:
         words = [(target, target) for _, target in words]
@@ -70,51 +59,26 @@ def relation_ids(model: Model, relation: Any, only_targets: bool = False) -> lis
     return pairs
 
 
-class HeadReader:
-    """The factors of each head's table, in at least float32."""
+def head_tables(
+    model: Model, first_mlp: bool | str, sources: Tensor | None = None
+) -> Callable[[int, int], HeadTable]:
+    """Return a function from a layer and a head to its table, for a model that has such tables."""
+    model.check_additive("Reading a head's weights")
+    if first_mlp not in (True, False, "all"):
+        raise InputError(f"first_mlp must be True, False or 'all'; got {first_mlp!r}.")
+    reader = HeadReader(model.network, model.vocab, first_mlp, sources)
+    model.check_finite(reader.unembedding)
 
-    def __init__(self, model: Model, first_mlp: bool | str, tokens: Tensor | None = None) -> None:
-        model.check_additive("Reading a head's weights")
-        if first_mlp not in (True, False, "all"):
-            raise InputError(f"first_mlp must be True, False or 'all'; got {first_mlp!r}.")
-        self.model, self.network, self.first_mlp = model, model.network, first_mlp
-        self.exact = torch.promote_types(self.network.unembedding.dtype, torch.float32)
-        self.unembedding = self.network.unembedding[: model.vocab].to(self.exact)
-        model.check_finite(self.unembedding)
-        embedding = self.network.tokens.weight[: model.vocab]
-        self._raw = embedding if tokens is None else embedding[tokens]
+    def table_of(layer: int, head: int) -> HeadTable:
+        table = reader.table(layer, head)
+        model.check_finite(table.values, table.w_out)
+        return table
 
-    @functools.cached_property
-    def _through_mlp(self) -> Tensor:
-        result = torch.empty_like(self._raw, dtype=self.exact)
-        for rows, out in zip(self._raw.split(1024), result.split(1024), strict=True):
-            out.copy_(self.network.blocks[0].mlp(rows.to(self.exact)))
-        return result
-
-    def embeddings(self, layer: int) -> Tensor:
-        is_through = self.first_mlp == "all" or (layer and self.first_mlp)
-        return self._through_mlp if is_through else self._raw.to(self.exact)
-
-    def factors(self, layer: int, head: int) -> tuple[Tensor, Tensor]:
-        """e W_V [token, d_head] and W_O [d_head, width]."""
-        block = self.network.blocks[layer]
-        w_value = block.per_head(weight)[2]  # [width, kv_head, d_head]
-        shared = head * w_value.shape[1] // len(block.w_out)
-        values = self.embeddings(layer) @ w_value[:, shared].to(self.exact)
-        self.model.check_finite(values, block.w_out[head])
-        return values, block.w_out[head].to(self.exact)
-
-    def saliency(self, layer: int, values: Tensor, w_out: Tensor) -> Tensor:
-        lengths = ((values @ (w_out @ w_out.T)) * values).sum(1).clamp(min=0).sqrt()
-        return lengths / row_lengths(self.embeddings(layer))
-
-
-def row_lengths(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=1).clamp(min=torch.finfo(rows.dtype).tiny)
+    return table_of
 
 
 def sample_heads(model: Model, per_layer: int, seed: Whole = 0) -> list[tuple[int, int]]:
-    """A seeded choice of `per_layer` heads in each layer, or all of them for 0."""
+    """Draw `per_layer` heads from each layer, or take all of them if that is 0."""
     (layers, heads), rng = model.shape, np.random.default_rng(seed)
     chosen = (sorted(rng.permutation(heads)[: per_layer or None].tolist()) for _ in range(layers))
     return [(layer, head) for layer, some in enumerate(chosen) for head in some]
@@ -135,11 +99,24 @@ def salient_tokens(
     *,
     first_mlp: bool | str = True,
 ) -> pd.DataFrame:
-    """The head's most salient tokens, each with its top targets."""
-    (layer, index), reader = model.checked_heads([head])[0], HeadReader(model, first_mlp)
-    values, w_out = reader.factors(layer, index)
-    saliency, sources = reader.saliency(layer, values, w_out).topk(min(tokens, model.vocab))
-    tops = (values[sources] @ w_out @ reader.unembedding.T).topk(min(targets, model.vocab)).indices
+    """List the tokens to which one head's weights respond most, and what it promotes for each.
+
+    Args:
+        model: A model from `sc.load_model`.
+        head: A `(layer, head)`.
+        tokens: How many tokens to list.
+        targets: How many promoted tokens to give for each.
+        first_mlp: As in `sc.head_statistics`.
+
+    Returns:
+        A table with the columns `token`, `saliency` and `targets`.
+
+    Example:
+        >>> sc.salient_tokens(model, (9, 8))
+    """
+    table = head_tables(model, first_mlp)(*model.checked_heads([head])[0])
+    saliency, sources = table.saliency().topk(min(tokens, model.vocab))
+    tops = table.logits(sources).topk(min(targets, model.vocab)).indices
     return pd.DataFrame(
         {
             "token": model.pieces(sources),
@@ -159,28 +136,31 @@ def relation_scores(
     first_mlp: bool | str = True,
     cache: PathLike | None = None,
 ) -> pd.DataFrame:
-    """How far each head promotes a relation (`score`), and how far it suppresses it.
+    """Measure how far each head's weights map the words of a relation to their partners.
 
-    `relation` is a shipped one's name, a list of (source, target) words, or a table with those
-    columns. `k` is 1 for a relation that copies, and otherwise 10.
+    Args:
+        model: A model from `sc.load_model`.
+        relation: A list of `(source, target)` words, a table with those two columns, or one of
+            "copy-names", "country-capital", "country-language", "antonym" and "verb-past".
+        heads: A list of `(layer, head)`. By default, all are scored.
+        k: A target counts if it is among its source's top k tokens. By default that is 10, or 1
+            for a relation that copies.
+        first_mlp, cache: As in `sc.head_statistics`.
+
+    Returns:
+        A table with a row for each head. `score` is the share of targets in the top k, and
+        `suppression` is the share in the bottom k.
+
+    Example:
+        >>> sc.relation_scores(model, "country-capital").nlargest(3, "score")
     """
     chosen = model.checked_heads(heads)
     sources, targets = torch.tensor(relation_ids(model, relation), device=model.device).T
-    k = (1 if sources.equal(targets) else 10) if k is None else k
-    reader = HeadReader(model, first_mlp, sources)
+    top = k or (1 if sources.equal(targets) else 10)
+    table_of = head_tables(model, first_mlp, sources)
 
     def work(layer: int, head: int) -> Arrays:
-        values, w_out = reader.factors(layer, head)
-        outputs, found = w_out @ reader.unembedding.T, []
-        for some, wanted in zip(values.split(64), targets.split(64), strict=True):
-            logits = some @ outputs
-            own = logits.gather(1, wanted[:, None])
-            # The (k + 1)th from each end is strictly beyond: ties count against the target.
-            ends = [
-                (sign * logits).topk(min(k + 1, model.vocab)).values[:, -1:] for sign in (1, -1)
-            ]
-            found.append(torch.cat([own > ends[0], -own > ends[1]], 1))
-        return {"scores": torch.cat(found).cpu().double().mean(0).numpy()}
+        return {"scores": table_of(layer, head).relation_scores(targets, top).numpy()}
 
     results = map_items(
         f"Scoring a relation, {model.name}",
@@ -188,7 +168,7 @@ def relation_scores(
         chosen,
         lambda part: [work(*head) for head in part],
         chunk=1,
-        method=("relation", sources.tolist(), targets.tolist(), k, first_mlp, model.vocab),
+        method=("relation", sources.tolist(), targets.tolist(), top, first_mlp, model.vocab),
         cache=cache,
     )
     score, suppression = stacked(results, "scores").T
@@ -201,7 +181,7 @@ def relation_scores(
 
 
 def reference_shares(model: Model) -> dict[str, float]:
-    """The output space of a head that copies every capitalised word, and of one for capitals."""
+    """Return the output spaces of two imagined heads: one for all names, and one for capitals."""
     tokens = model.tokenizer.convert_ids_to_tokens(list(range(model.vocab)))
     capitalised = sum(bool(re.match("[Ġ▁ ][A-Z]", token or "")) for token in tokens)
     cities = {city for _, city in relation_ids(model, "country-capital", only_targets=True)}
@@ -218,21 +198,37 @@ def head_statistics(
     first_mlp: bool | str = True,
     cache: PathLike | None = None,
 ) -> pd.DataFrame:
-    """Input skewness and output space over the whole vocabulary.
+    """Measure two properties of each head's weights, over the whole vocabulary.
 
-    Without `heads`, it takes a seeded choice of `per_layer` heads in each layer, or all for 0.
+    *Input skewness* is high if a head responds to a few tokens far more than to the rest. *Output
+    space* is the share of the vocabulary that it can promote.
+
+    Args:
+        model: A model from `sc.load_model`.
+        heads: A list of `(layer, head)`. By default, `per_layer` decides.
+        per_layer: How many heads to draw from each layer. 0 takes all.
+        seed: Of that draw.
+        first_mlp: Whether an embedding passes the first MLP before a head reads it: True for heads
+            above layer 0, False for none, and "all" for all.
+        cache: A folder in which results are kept as they come, so that a stopped call resumes.
+
+    Returns:
+        A table with the columns `layer`, `head`, `input_skewness` and `output_space`.
+
+    Example:
+        >>> sc.plot(sc.head_statistics(model, per_layer=2))
     """
     heads = sample_heads(model, per_layer, seed) if heads is None else heads
-    chosen, reader = model.checked_heads(heads), HeadReader(model, first_mlp)
-    target_lengths = row_lengths(reader.unembedding)[:, None]
+    chosen, table_of = model.checked_heads(heads), head_tables(model, first_mlp)
+    device = model.device
+    screens = (
+        device.type == "cpu" and model.network.dtype == torch.float32 and has_fast_bf16(device)
+    )
 
     def work(layer: int, head: int) -> Arrays:
-        values, w_out = reader.factors(layer, head)
-        saliency = reader.saliency(layer, values, w_out).cpu().double()
-        spread = saliency - saliency.mean()
-        skewness = spread.pow(3).mean() / spread.square().mean() ** 1.5
-        reached = top_targets(values, reader.unembedding @ w_out.T / target_lengths).unique()
-        return {"skewness": skewness.numpy(), "space": np.array(len(reached) / model.vocab)}
+        table = table_of(layer, head)
+        skewness, space = table.input_skewness(), table.output_space(screens)
+        return {"skewness": np.array(skewness), "space": np.array(space)}
 
     results = map_items(
         f"Reading heads, {model.name}",

@@ -1,78 +1,42 @@
-"""One layer of a transformer, described by its parts so that it fits every family.
+"""One layer of a transformer, described by its parts so that it fits every model family.
 
-Every family's norm is `gain * scale(x) * centre(x) + bias`. RMS norms do not centre.
+1. `project` normalises the residual stream, and computes each head's query, key and value.
+2. `attend` lets the positions read each other, and gives each head's output z.
+3. `finish` adds what the heads write to the residual stream, and then what the MLP writes.
+
+Only step 2 mixes positions. So steps 1 and 3 take tensors with any leading axes, and a method may
+put tokens from many different runs through them as one matrix.
+
+A call such as `at("z", x)` lets the hooks of that site read or replace `x`. A sparse model's block
+has a *gate*, which closes most of its attention edges.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .attention import Layout, Projections, attend, ungrouped
 from .gates import Gate
+from .modules import bias, normalise, stored_weight, weight
 from .sites import NO_HOOKS, Sites
 
 Function = Callable[[Tensor], Tensor]
-Rotation = tuple[Tensor, Tensor] | None  # cosines and sines, [..., 1, rotated width]
+# The cosines and sines of a rotary position embedding, each [..., pos, 1, rotated width].
+Rotation = tuple[Tensor, Tensor] | None
 
 
 def unchanged(x: Tensor) -> Tensor:
     return x
 
 
-def weight(linear: Any) -> Tensor:
-    """A linear map's weight as [in, out], however the module stores it."""
-    return linear.weight if type(linear).__name__ == "Conv1D" else linear.weight.T
-
-
-def stored_weight(linear: Any) -> Tensor:
-    """`weight` as it is stored, which is never a copy."""
-    return weight(getattr(linear, "stored", linear))
-
-
-def bias(linear: Any) -> Tensor:
-    return torch.zeros_like(weight(linear)[0]) if linear.bias is None else linear.bias
-
-
-def centre(norm: nn.Module, x: Tensor, axis: int = -1) -> Tensor:
-    return x if "RMS" in type(norm).__name__ else x - x.mean(axis, keepdim=True)
-
-
-def norm_scale(norm: nn.Module, x: Tensor) -> Tensor:
-    """One over the root mean square of the centred input: [..., 1]."""
-    epsilon = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", 1e-5)
-    return (centre(norm, x).square().mean(-1, keepdim=True) + epsilon).rsqrt()
-
-
-def gain(norm: nn.Module) -> Tensor | float:
-    """Gemma stores its gain less 1, and OLMo has none."""
-    stored = getattr(norm, "weight", None)
-    return 1.0 if stored is None else stored + ("Gemma" in type(norm).__name__)
-
-
-def fold(norm: nn.Module, matrix: Tensor) -> Tensor:
-    """`matrix` [width, ...] with the centring and gain that come before it multiplied in."""
-    return centre(norm, (gain(norm) * matrix.movedim(0, -1)).movedim(-1, 0), axis=0)
-
-
-def normalise(norm: nn.Module | None, x: Tensor, at: Sites, site: str) -> Tensor:
-    """`norm(x)`, with its scale as the hooks at `site` leave it."""
-    if norm is None or site not in at.hooks:
-        return x if norm is None else norm(x)
-    exact = x.to(torch.promote_types(x.dtype, torch.float32))
-    if (scale := at(site, own := norm_scale(norm, exact))) is own:
-        return norm(x)
-    shift = getattr(norm, "bias", None)
-    return (gain(norm) * scale * centre(norm, exact) + (0 if shift is None else shift)).to(x.dtype)
-
-
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Rotary position embedding, on the leading part of each head's vector."""
+    """Apply a rotary position embedding to queries or keys [..., pos, head, d_head]."""
     if rotation is None:
         return x
     cos, sin = rotation
+    # Coordinate i is paired with coordinate i + half. Some families leave a rest unrotated.
     half = cos.shape[-1] // 2
     first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     cos, sin = cos[..., :half].to(x.dtype), sin[..., :half].to(x.dtype)
@@ -81,65 +45,76 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 @dataclass(frozen=True)
 class Block:
-    """Methods take any leading axes, so rows may come from different runs."""
+    """The modules and settings of one layer."""
 
     norm1: nn.Module  # before attention
     norm2: nn.Module  # before the MLP
-    maps: dict[str, nn.Module]  # "qkv", or "q", "k", "v"; "out"; "up", perhaps "gate"; "down"
-    activation: Function
+    # The linear maps by name. Attention has "q", "k" and "v", or one fused "qkv", and then "out".
+    # The MLP has "up" and "down". A Llama-style MLP also has a map that its family calls "gate",
+    # which has nothing to do with the gate of a sparse model.
+    maps: dict[str, nn.Module]
+    activation: Function  # of the MLP
     d_head: int
-    scale: float  # of the attention scores
-    rotary: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # as in transformers
-    parallel: bool = False  # the MLP reads the layer's input, not attention's output
+    scale: float  # multiplies the attention scores
+    # Takes a tensor of the wanted dtype and the positions, and returns cosines and sines.
+    rotary: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    parallel: bool = False  # the MLP reads the layer's input, and not attention's output
     interleaved: bool = False  # "qkv" is laid out [head, qkv, d_head], not [qkv, head, d_head]
-    clip: float | None = None  # a bound on q, k and v
-    cap: float | None = None  # a soft bound on the scores
+    clip: float | None = None  # a hard bound on q, k and v
+    cap: float | None = None  # a soft bound on the attention scores
     window: int | None = None  # how many positions a query sees
-    q_norm: Function = unchanged  # of each head's query
-    k_norm: Function = unchanged  # of each head's key
+    q_norm: Function = unchanged  # normalises each head's query
+    k_norm: Function = unchanged  # normalises each head's key
     after_attention: nn.Module | None = None  # a norm on what the heads write
     after_mlp: nn.Module | None = None  # a norm on what the MLP writes
-    gate: Gate | None = None
+    gate: Gate | None = None  # a dense model has none
 
     def forward(self, resid: Tensor, layout: Layout, rotation: Rotation, at: Sites) -> Tensor:
+        """Return the residual stream [..., pos, width] after this layer."""
         resid = at("resid", resid)
-        inputs = at("head_inputs", resid)
+        inputs = at("head_inputs", resid)  # a hook may give each head an input of its own
         project = self.project if inputs.ndim == resid.ndim else self.project_apart
         z = self.attend(at("projections", project(inputs, rotation, at)), layout, at)
         return self.finish(resid, at("z", z), at)
 
     def project(self, resid: Tensor, rotation: Rotation, at: Sites = NO_HOOKS) -> Projections:
+        """Return every head's query, key and value for the layer's input [..., width]."""
         x = normalise(self.norm1, resid, at, "attention_scale")
-        qkv = self._position(self.per_head(lambda linear: linear(x)), rotation, at)
-        return Projections(*qkv, *self._gate_terms(x, x))
+        q, k, v = self._prepare(self.per_head(lambda linear: linear(x)), rotation, at)
+        query_term, key_term = self._gate_terms(x, x)
+        return Projections(q, k, v, at("query_term", query_term), at("key_term", key_term))
 
     def project_apart(self, inputs: Tensor, rotation: Rotation, at: Sites) -> Projections:
-        """`project`, with an input of its own for each q, k and v: [3, head, ..., width]."""
+        """Do as `project`, where each head's q, k and v has its own input [3, head, ..., width]."""
         x, heads = self.norm1(inputs), inputs.shape[1]
-        biases = self.per_head(bias)
         qkv = [
             torch.einsum("h...w,whd->...hd", own, ungrouped(w, heads)) + ungrouped(b, heads)
-            for own, w, b in zip(x, self.per_head(weight), biases, strict=True)
+            for own, w, b in zip(x, self.per_head(weight), self.per_head(bias), strict=True)
         ]
-        terms = self._gate_terms(x[0], x[1])
-        query_term, key_term = (t if t is None else t.diagonal(0, 0, -1) for t in terms)
-        return Projections(*self._position(qkv, rotation, at), query_term, key_term)
+        q, k, v = self._prepare(qkv, rotation, at)
+        query_term, key_term = self._gate_terms(x[0], x[1])  # [whose input, ..., head]
+        if query_term is not None and key_term is not None:
+            # Each head keeps the term that comes from its own input.
+            query_term, key_term = query_term.diagonal(0, 0, -1), key_term.diagonal(0, 0, -1)
+        return Projections(q, k, v, query_term, key_term)
 
     def attend(self, inputs: Projections, layout: Layout, at: Sites = NO_HOOKS) -> Tensor:
+        """Return each head's output z, [..., pos, head, d_head]."""
         return attend(inputs, layout.within(self.window), self.gate, self.scale, self.cap, at)
 
     def finish(self, resid: Tensor, z: Tensor, at: Sites = NO_HOOKS) -> Tensor:
-        """The layer's output, from its input [..., width] and its heads' z [..., head, d_head]."""
+        """Return the layer's output, from its input [..., width] and z [..., head, d_head]."""
         written = self.maps["out"](z.flatten(-2))
-        written = at(
-            "attention", normalise(self.after_attention, written, at, "attention_output_scale")
-        )
-        if self.parallel:  # in transformers' order: Pythia's large activations show the rounding
+        written = normalise(self.after_attention, written, at, "attention_output_scale")
+        written = at("attention", written)
+        if self.parallel:
+            # Add in the order that transformers does: Pythia's large activations show rounding.
             return self.mlp(resid, at) + written + resid
         mid = resid + written
         return mid + self.mlp(mid, at)
 
     def mlp(self, resid: Tensor, at: Sites = NO_HOOKS) -> Tensor:
+        """Return what the MLP writes, for the residual stream [..., width] that it reads."""
         x = normalise(self.norm2, at("mlp_input", resid), at, "mlp_scale")
         neurons = self.activation(at("preactivations", self.neuron_input(x)))
         if "gate" in self.maps:
@@ -148,7 +123,10 @@ class Block:
         return at("mlp", normalise(self.after_mlp, written, at, "mlp_output_scale"))
 
     def per_head(self, read: Callable[[nn.Module], Tensor]) -> Sequence[Tensor]:
-        """Apply `read` to the input maps, and cut its last axis into q, k, v [head, d_head]."""
+        """Return three tensors [..., head, d_head], for q, k and v, whether fused or not.
+
+        `read` takes a linear map, and returns its output, its weight or its bias.
+        """
         if "qkv" not in self.maps:
             return [read(self.maps[name]).unflatten(-1, (-1, self.d_head)) for name in "qkv"]
         fused = read(self.maps["qkv"])
@@ -157,15 +135,18 @@ class Block:
         return fused.unflatten(-1, (3, -1, self.d_head)).unbind(-3)
 
     def _gate_terms(self, queries: Tensor, keys: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        gate = self.gate
-        return (None, None) if gate is None else (gate.query_term(queries), gate.key_term(keys))
+        """Return what the normalised inputs add to the gate's logits, as queries and as keys."""
+        if self.gate is None:
+            return None, None
+        return self.gate.query_term(queries), self.gate.key_term(keys)
 
-    def _position(
+    def _prepare(
         self, qkv: Sequence[Tensor], rotation: Rotation, at: Sites
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The step between the linear maps and the scores."""
-        qkv = [at(site, x) for site, x in zip("qkv", qkv, strict=True)]
-        q, k, v = qkv if self.clip is None else (x.clamp(-self.clip, self.clip) for x in qkv)
+        """Take q, k and v from the linear maps to the scores: hook, clip, normalise and rotate."""
+        q, k, v = (at(site, x) for site, x in zip("qkv", qkv, strict=True))
+        if self.clip is not None:
+            q, k, v = (x.clamp(-self.clip, self.clip) for x in (q, k, v))
         return rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation), v
 
     @property
@@ -173,16 +154,11 @@ class Block:
         return len(stored_weight(self.maps["out"])) // self.d_head
 
     @property
-    def kv_heads(self) -> int:
-        """How many heads have keys and values of their own."""
-        return self.per_head(stored_weight)[1].shape[-2]
-
-    @property
     def w_out(self) -> Tensor:
-        """Each head's output matrix: [head, d_head, width]."""
+        """Each head's output matrix, [head, d_head, width]."""
         return weight(self.maps["out"]).unflatten(0, (-1, self.d_head))
 
     @property
     def neuron_input(self) -> nn.Module:
-        """The map whose output goes through the activation function."""
+        """The linear map whose output goes through the activation function."""
         return self.maps.get("gate", self.maps["up"])

@@ -1,6 +1,13 @@
-"""The fast path: one forward pass for every family, with hooks at the sites of `sites.py`.
+"""The forward pass of a whole transformer, with hooks.
 
-Sampling runs it with a key-value cache, which also holds the gate's key term.
+1. `embed` turns token ids into the residual stream.
+2. `run` passes that through each `Block` and the final norm. We call the result the *states*.
+3. `unembed` turns states into logits. It is a step of its own, because most methods need only a
+   few tokens' logits at the last position, and the whole vocabulary is costly.
+
+A `Network` owns no weights. It points to the modules of a model that was loaded elsewhere, so a
+changed view of it, such as one with gates, is cheap to make. `Hooks` map the name of a place in
+the pass to a function that reads or replaces the value there.
 """
 
 import functools
@@ -12,28 +19,41 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .attention import Layout, Projections, soft_cap
-from .block import Block, Rotation, normalise
+from .attention import Layout, soft_cap
+from .block import Block, Rotation
 from .gates import Gate
+from .modules import normalise
 from .sites import AXES, Hooks, Sites, compose
 
 EVERY = slice(None)
+TOKENS_WIDENED_AT_ONCE = 8192  # rows of a bfloat16 unembedding that are converted together
 
 
 @dataclass(frozen=True)
 class Network:
+    """The modules of a transformer, in the order in which they run."""
+
     tokens: nn.Embedding
-    positions: nn.Embedding | None  # where they are learned, and not rotary
+    positions: nn.Embedding | None  # None if positions are rotary, and not learned
     blocks: tuple[Block, ...]
     final_norm: nn.Module
     unembedding: Tensor  # [vocab, width]
     cap: float | None = None  # a soft bound on the logits
-    recompute: bool = False  # keep only each layer's input for the backward pass
-    to_logits: nn.Module | None = None  # a faster product with the whole unembedding
-    is_widened: bool = False  # it computes in float32, on weights in bfloat16
+    recompute: bool = False  # save memory: keep only each layer's input for the backward pass
+    to_logits: nn.Module | None = None  # a faster way to multiply by the whole unembedding
+    is_widened: bool = False  # it computes in float32, though its weights are kept in bfloat16
+
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """Return the residual stream [..., pos, width] for token ids [..., pos]."""
+        resid = self.tokens(ids)
+        return resid if self.positions is None else resid + self.positions(positions)
 
     def run(self, resid: Tensor, layout: Layout, *hooks: Hooks, layers: slice = EVERY) -> Tensor:
-        """The normalised final states, from the residual stream [..., pos, width]."""
+        """Return the states [..., pos, width] for a residual stream of that shape.
+
+        `layout` says which positions these are. With `layers=slice(5, None)`, `resid` is the input
+        of layer 5, and the layers below it are skipped.
+        """
         rotations, composed = self.rotations(layout.queries), compose(hooks)
         for layer, block in list(enumerate(self.blocks))[layers]:
             forward: Callable[..., Tensor] = block.forward
@@ -44,58 +64,64 @@ class Network:
         return normalise(self.final_norm, at("final", resid), at, "final_scale")
 
     def hidden(self, ids: Tensor, *hooks: Hooks, layout: Layout | None = None) -> Tensor:
-        """`run`, from token ids [..., pos]."""
+        """Return the states for token ids [..., pos]: `embed`, and then `run`."""
         layout = layout or Layout.causal(ids.shape[-1], ids.device)
         return self.run(self.embed(ids, layout.queries), layout, *hooks)
 
-    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
-        resid = self.tokens(ids)
-        return resid if self.positions is None else resid + self.positions(positions)
-
-    def rotations(self, positions: Tensor) -> list[Rotation]:
-        """Each layer's rotary angles for `positions` [batch, pos]."""
-        angles: dict[object, Rotation] = {None: None}
-        for rotary in filter(None, {block.rotary for block in self.blocks}):
-            cos, sin = rotary(self.tokens.weight[:0].to(self.dtype), positions)
-            angles[rotary] = cos.unsqueeze(-2), sin.unsqueeze(-2)
-        return [angles[block.rotary] for block in self.blocks]
-
-    def unembed(self, hidden: Tensor, columns: Tensor | None = None) -> Tensor:
-        """Logits in at least float32, for the whole vocabulary or only the tokens `columns`."""
-        exact = torch.promote_types(hidden.dtype, torch.float32)
+    def unembed(self, states: Tensor, columns: Tensor | None = None) -> Tensor:
+        """Return logits in at least float32: of every token, or only of the ids in `columns`."""
+        exact = torch.promote_types(states.dtype, torch.float32)
         rows = self.unembedding if columns is None else self.unembedding[columns]
-        hidden = hidden.to(exact).contiguous()  # or torch reads the whole matrix for each prompt
+        states = states.to(exact).contiguous()  # or torch reads the whole matrix for each prompt
         if self.to_logits and columns is None:
-            logits = self.to_logits(hidden)
+            logits = self.to_logits(states)
         elif rows.dtype == exact:
-            logits = F.linear(hidden, rows)
-        else:  # a part at a time, so that no exact copy of the whole matrix is held
-            logits = torch.cat([F.linear(hidden, part.to(exact)) for part in rows.split(8192)], -1)
+            logits = F.linear(states, rows)
+        else:
+            # Convert a part at a time, so that no float32 copy of the whole matrix is held.
+            parts = rows.split(TOKENS_WIDENED_AT_ONCE)
+            logits = torch.cat([F.linear(states, part.to(exact)) for part in parts], -1)
         return soft_cap(logits, self.cap)
 
+    def rotations(self, positions: Tensor) -> list[Rotation]:
+        """Return each layer's rotary cosines and sines for `positions` [batch, pos]."""
+        like = self.tokens.weight[:0].to(self.dtype)  # an empty tensor that shows the dtype
+        # Most layers share one rotary embedding, so each distinct one is computed once.
+        angles: dict[object, Rotation] = {None: None}
+        for block in self.blocks:
+            if block.rotary is not None and block.rotary not in angles:
+                cos, sin = block.rotary(like, positions)
+                angles[block.rotary] = cos.unsqueeze(-2), sin.unsqueeze(-2)
+        return [angles[block.rotary] for block in self.blocks]
+
     def with_gates(self, gates: Sequence[Gate]) -> "Network":
+        """Return a sparse view of this network, with one of `gates` in each layer."""
         pairs = zip(self.blocks, gates, strict=True)
-        return replace(self, blocks=tuple(replace(b, gate=g.to(self.device)) for b, g in pairs))
+        blocks = tuple(replace(block, gate=gate.to(self.device)) for block, gate in pairs)
+        return replace(self, blocks=blocks)
 
     def with_maps(self, change: Callable[[int, str, nn.Module], nn.Module]) -> "Network":
-        """A view in which each linear map is `change(layer, name, map)`."""
-        blocks = tuple(
-            replace(block, maps={name: change(layer, name, m) for name, m in block.maps.items()})
-            for layer, block in enumerate(self.blocks)
-        )
-        return replace(self, blocks=blocks)
+        """Return a view in which each linear map of the blocks is `change(layer, name, map)`."""
+        blocks = []
+        for layer, block in enumerate(self.blocks):
+            maps = {name: change(layer, name, linear) for name, linear in block.maps.items()}
+            blocks.append(replace(block, maps=maps))
+        return replace(self, blocks=tuple(blocks))
 
     @property
     def sites(self) -> list[str]:
-        """The names of the sites that this network passes."""
-        block = self.blocks[0]
-        needs = {
-            "gate_logits": block.gate,
-            "open": block.gate,
-            "attention_output_scale": block.after_attention,
-            "mlp_output_scale": block.after_mlp,
-        }
-        return [site for site in AXES if needs.get(site, block) is not None]
+        """The names of the places where a hook can act in this network."""
+        block, absent = self.blocks[0], set[str]()
+        if block.gate is None:
+            absent |= {"gate_logits", "open"}
+        no_tokens = self.tokens.weight[:0]
+        if block.gate is None or block.gate.query_term(no_tokens) is None:
+            absent |= {"query_term", "key_term"}
+        if block.after_attention is None:
+            absent.add("attention_output_scale")
+        if block.after_mlp is None:
+            absent.add("mlp_output_scale")
+        return [site for site in AXES if site not in absent]
 
     @property
     def device(self) -> torch.device:
@@ -103,91 +129,15 @@ class Network:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the residual stream."""
+        """The dtype of the residual stream."""
         return torch.float32 if self.is_widened else self.tokens.weight.dtype
 
     @property
     def width(self) -> int:
+        """The size of the residual stream, which TransformerLens calls d_model."""
         return self.unembedding.shape[1]
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Layers, and heads in each."""
+        """The number of layers, and the number of heads in each."""
         return len(self.blocks), self.blocks[0].heads
-
-
-FREE = -1  # in place of a token that is left to the model
-STRIDE = 256  # tokens whose probs are added up together
-
-
-class KeyValueCache:
-    """A hook that adds new positions' projections to those of all earlier ones."""
-
-    def __init__(self, length: int) -> None:
-        self.length, self.start = length, 0
-        self.stored: dict[tuple[int, str], Tensor] = {}
-
-    def __call__(self, layer: int, fresh: Projections) -> Projections:
-        seen = {}
-        for name in ("k", "v", "key_term"):
-            if (new := getattr(fresh, name)) is not None:
-                if self.start == 0:  # each head's keys lie together, where attention reads them
-                    shape = (len(new), new.shape[2], self.length, *new.shape[3:])
-                    dtype = torch.promote_types(new.dtype, torch.float32) if new.is_cpu else None
-                    self.stored[layer, name] = new.new_empty(shape, dtype=dtype).transpose(1, 2)
-                seen[name] = self.stored[layer, name][:, : self.start + new.shape[1]]
-                seen[name][:, self.start :] = new
-        return fresh._replace(**seen)
-
-
-def _draw(logits: Tensor, temperature: float, uniform: Tensor) -> Tensor:
-    """Invert the distribution function: first over strides of tokens, then within one."""
-    if temperature == 0:
-        return logits.argmax(-1)
-    probs = logits.sub_(logits.amax(-1, keepdim=True)).div_(temperature).exp_()
-    strides = F.pad(probs, (0, -probs.shape[1] % STRIDE)).unflatten(1, (-1, STRIDE))
-    ends = F.pad(strides.sum(-1).cumsum(-1), (1, 0))
-    wanted = uniform * ends[:, -1:]
-    stride = torch.searchsorted(ends, wanted).clamp(min=1) - 1
-    within = strides.take_along_dim(stride[..., None], 1)[:, 0].cumsum(-1)
-    left = (wanted - ends.gather(1, stride)).minimum(within[:, -1:])
-    return (STRIDE * stride + torch.searchsorted(within, left))[:, 0]
-
-
-def _next_logits(network: Network, states: Tensor) -> Tensor:
-    """In training's copy, as fast as the weights allow: rounding does a sample no harm."""
-    if network.is_widened:
-        return network.unembed(states)
-    logits = F.linear(states.to(network.unembedding.dtype), network.unembedding)
-    return soft_cap(logits.float(), network.cap)
-
-
-@torch.no_grad()
-def sample(
-    network: Network,
-    prompts: Tensor,
-    length: int,
-    temperature: float,
-    rng: torch.Generator,
-    given: int | None = None,
-    hooks: Callable[[int], Sequence[Hooks]] = lambda first: (),
-    is_cached: bool = True,
-) -> tuple[Tensor, Tensor]:
-    """Extend `prompts` [batch, pos] to `length` tokens. Also gives the final hidden states.
-
-    After their first `given` tokens, prompts may be padded with FREE. `hooks(first)` are those of
-    a pass that starts at position `first`. Unless `is_cached`, every pass starts at 0.
-    """
-    ids = F.pad(prompts, (0, length - prompts.shape[1]), value=FREE)
-    draws = torch.rand(length, len(ids), 1, generator=rng).to(ids.device)
-    cache, states = KeyValueCache(length), list[Tensor]()
-    for stop in range(given or prompts.shape[1], length + 1):
-        layout = Layout.causal(stop, ids.device, first_query=cache.start)
-        each: list[Hooks] = [*hooks(cache.start), {"projections": cache}]
-        fresh = network.hidden(ids[:, cache.start : stop], *each, layout=layout)
-        states = [*states, fresh] if is_cached else [fresh]
-        cache.start = stop if is_cached else 0
-        if stop < length:
-            drawn = _draw(_next_logits(network, states[-1][:, -1]), temperature, draws[stop])
-            ids[:, stop] = torch.where(ids[:, stop] == FREE, drawn, ids[:, stop])
-    return ids, torch.cat(states, 1)

@@ -13,8 +13,8 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
-from ..core.block import weight
 from ..core.gates import GATES
+from ..core.modules import weight
 from ..core.network import Network
 from ..support.checks import Count, Number, validated
 from ..support.errors import InputError

@@ -1,40 +1,51 @@
-"""Edits: one intervention at one site. Each compiles to a hook.
+"""Edits: interventions on a forward pass. Each names a part of one site, and compiles to a hook.
 
-An index that is left out means all. It may also be a list, and a negative one counts from the end:
-for a position, from the end of the prompt, whatever is generated after it. In a sparse model,
-every gate that comes after an edit is computed from the edited values.
+In a sparse model, every gate that comes after an edit is computed from the edited values.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from torch import Tensor
 
-from ..core.attention import Layout
+from ..core.attention import Layout, ungrouped
 from ..core.network import Network
-from ..core.sites import AXES, BY_EDGE, FINAL, Hooks
-from ..support.checks import Integer, Opaque, checked
+from ..core.paths import GATE_TERMS
+from ..core.sites import AXES, BY_EDGE, FINAL, Hook, Hooks
+from ..support.checks import Integer, Opaque, checked, validated
 from ..support.errors import InputError, check_choice
 
-Index = Integer | Annotated[list[Integer], Field(min_length=1)] | None
+
+def _as_python(index: Any) -> Any:
+    """Turn a tensor, an array or a table's column into a number or a list."""
+    return index.tolist() if hasattr(index, "tolist") else index
+
+
+Index = Annotated[
+    Integer | Annotated[list[Integer], Field(min_length=1)] | None, BeforeValidator(_as_python)
+]
+HeadList = Annotated[list[tuple[Integer, Integer]], Field(min_length=1)]
+Places = dict[str, np.ndarray]  # for each axis that an edit indexes, the indices along it
 INDEXED = ("head", "pos", "key")
+BEFORE_SOFTMAX = ("scores", "gate_logits")  # where an infinite value has a meaning
 
 
 def indices(name: str, index: Index, size: int, most: int | None = None) -> np.ndarray:
-    """The places that `index` names among `size`, or among `most` if the axis grows to that."""
+    """Return the places that `index` names on an axis of `size`, which may grow to `most`."""
     most = most or size
     chosen = np.arange(most) if index is None else np.atleast_1d(index)
-    if len(bad := chosen[(chosen < -size) | (chosen >= most)]):
-        raise InputError(f"There is no {name} {bad[0]} here. Give one from 0 to {most - 1}.")
+    outside = chosen[(chosen < -size) | (chosen >= most)]
+    if len(outside):
+        raise InputError(f"There is no {name} {outside[0]} here. Give one from 0 to {most - 1}.")
     return np.where(chosen < 0, chosen + size, chosen)
 
 
 def layers_of(network: Network, site: str, layer: Index) -> list[int]:
-    """The layers that `layer` names, at a site that `network` has to have."""
+    """Return the layers that `layer` names. Refuse a site that `network` does not have."""
     check_choice("site of this model", site, network.sites)
     if site not in FINAL:
         return indices("layer", layer, len(network.blocks)).tolist()
@@ -43,62 +54,159 @@ def layers_of(network: Network, site: str, layer: Index) -> list[int]:
     return [len(network.blocks)]
 
 
-class Source(NamedTuple):
-    """Another run's values at an edit's site."""
+def own_keys_and_values(network: Network) -> Hooks:
+    """Return hooks that copy shared keys and values, so that `head` means one head at any site."""
+    return dict.fromkeys("kv", lambda _, shared: ungrouped(shared, network.shape[1]))
 
-    values: Mapping[int, Tensor]  # by layer, with no batch axis
-    length: int
+
+def sizes_of(network: Network) -> tuple[int, ...]:
+    """Return the sizes that two networks must share, for values to pass from one to the other."""
+    return *network.shape, network.width, network.blocks[0].d_head
+
+
+class Source(NamedTuple):
+    """The run from which a patch takes its values."""
+
+    values: Mapping[str, Mapping[int, Tensor]]  # by site and layer, with no batch axis
+    length: int  # its number of tokens
+    sizes: tuple[int, ...]  # of its network
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Edit(Opaque):
+    """One intervention. `sc.ablate`, `sc.patch`, `sc.steer` and `sc.edit` make them."""
+
     wanted = "an edit from sc.ablate, sc.patch, sc.steer or sc.edit"
 
     site: str
-    layer: Index
+    layer: Any  # an index, a (layer, head) pair, or a list of such pairs
     head: Index
     pos: Index
     key: Index
-    change: Callable[[Tensor], Any] | Source  # from the chosen part to what replaces it
+    change: Callable[[Tensor], Any] | Source  # what replaces the chosen part
     is_pointwise: bool = False  # it treats each position alone, so earlier ones need no rerun
+    takes_gate_term: bool = False  # at q or k, it also replaces what that adds to the gate
 
     def __post_init__(self) -> None:
         check_choice("site", self.site, AXES)
-        for name in INDEXED:
-            if getattr(self, name) is not None and name not in AXES[self.site]:
-                axes = ", ".join(AXES[self.site])
-                raise InputError(f"The site {self.site!r} is [{axes}]. Leave {name}= out.")
+        for edit in self._by_layer():
+            edit._check_indices()
 
     def __repr__(self) -> str:
         given = {name: getattr(self, name) for name in ("layer", *INDEXED)}
         where = "".join(f", {name}={index}" for name, index in given.items() if index is not None)
         return f"<Edit of {self.site}{where}>"
 
-    def _places(self, network: Network, prompt: int, total: int) -> dict[str, np.ndarray]:
-        """Its indices along each leading axis of the site's value."""
-        heads = network.blocks[0].kv_heads if self.site in ("k", "v") else network.shape[1]
+    def _by_layer(self) -> list["Edit"]:
+        """Return this edit, or if it names heads as (layer, head) pairs, an edit for each."""
+        given = [self.layer] if isinstance(self.layer, tuple) else self.layer
+        if not (isinstance(given, list) and any(isinstance(each, tuple) for each in given)):
+            object.__setattr__(self, "layer", validated(Index, self.layer, "An edit's layer"))
+            return [self]
+        if self.head is not None or "head" not in AXES[self.site]:
+            raise InputError(
+                f"The layer {self.layer!r:.40} is read as (layer, head), which cannot be used "
+                "here. To name several layers, give a list of numbers."
+            )
+        heads = validated(HeadList, given, "An edit's (layer, head)")
+        return [replace(self, layer=layer, head=head) for layer, head in dict.fromkeys(heads)]
+
+    def _check_indices(self) -> None:
+        for name in INDEXED:
+            if getattr(self, name) is not None and name not in AXES[self.site]:
+                axes = ", ".join(AXES[self.site])
+                raise InputError(f"The site {self.site!r} is [{axes}]. Leave {name}= out.")
+        lists = [name for name in ("layer", *INDEXED) if np.size(getattr(self, name)) > 1]
+        if len(lists) > 1:
+            first, second = lists[:2]
+            raise InputError(
+                f"{first}= and {second}= are both lists, which could mean two things. Make an edit "
+                f"for each ({first}, {second}) that you mean: loop over zip({first}s, {second}s) "
+                f"to pair them in order, or over itertools.product({first}s, {second}s) for every "
+                "combination."
+            )
+
+    def hooks(self, network: Network, prompt: int, total: int, first: int = 0) -> list[Hooks]:
+        """Return the hooks for a pass over one text, which starts at the position `first`.
+
+        The text has `prompt` tokens, and may grow to `total` as more are generated.
+        """
+        edits = self._by_layer()
+        term = GATE_TERMS.get(self.site)
+        if self.takes_gate_term and term in network.sites:
+            edits += [replace(edit, site=term) for edit in edits]
+        return [{edit.site: edit._hook(network, prompt, total, first)} for edit in edits]
+
+    def _hook(self, network: Network, prompt: int, total: int, first: int) -> Hook:
+        layers = layers_of(network, self.site, self.layer)
+        places, source = self._places(network, prompt, total), self.change
+        if isinstance(source, Source):
+            theirs = self._places_in(source, network, prompt)
+            # A patch covers only the positions that its source has.
+            places = {name: along[: len(theirs[name])] for name, along in places.items()}
+        places["pos"] = places["pos"] - first
+
+        def hook(layer: int, value: Tensor) -> Tensor | None:
+            if layer not in layers:
+                return None
+            old = value.reshape(value.shape[-len(AXES[self.site]) :])  # drop the batch axes
+            old = old if old.is_floating_point() else old.float()
+
+            # Find which of the chosen places this pass runs.
+            sizes = dict(zip(AXES[self.site], old.shape, strict=True))
+            is_run = {name: (along >= 0) & (along < sizes[name]) for name, along in places.items()}
+            if not all(map(np.any, is_run.values())):
+                return None
+            index = _combinations(places, is_run, old.device)
+
+            # Replace them.
+            if isinstance(source, Source):
+                values = source.values[self.site][layer]
+                part = _fitted(values[_combinations(theirs, is_run, values.device)], old[index])
+            else:
+                part = self._changed(old[index], list(places))
+            self._check_finite(old[index], part)
+            new = old.index_put(index, part)
+
+            if "key" in places:  # no edit lets a token read a later one, or beyond its window
+                layout = Layout.causal(sizes["key"], old.device, first)
+                new = torch.where(layout.within(network.blocks[layer].window).visible[0], new, old)
+            return new.reshape(value.shape)
+
+        return hook
+
+    def _places(self, network: Network, prompt: int, total: int) -> Places:
+        """Return this edit's indices along each of the leading axes of its site."""
+        heads = network.shape[1]
         sizes = {"head": (heads, heads), "pos": (prompt, total), "key": (prompt, total)}
-        axes = (name for name in AXES[self.site] if name in INDEXED)
+        axes = [name for name in AXES[self.site] if name in INDEXED]
         places = {name: indices(name, getattr(self, name), *sizes[name]) for name in axes}
         if "key" in places and places["key"].min() > places["pos"].max():
             raise InputError(f"{self} has its key after its pos, which cannot read it. Swap them.")
         return places
 
-    def _theirs(self, network: Network, source: Source, prompt: int) -> dict[str, np.ndarray]:
-        spans = [name for name in ("pos", "key") if name in AXES[self.site]]
-        if source.length != prompt and (whole := [n for n in spans if getattr(self, n) is None]):
+    def _places_in(self, source: Source, network: Network, prompt: int) -> Places:
+        """Return the indices in the source run, where -1 is that run's own last position."""
+        if source.sizes != sizes_of(network):
+            raise InputError(OTHER_SIZE)
+        for name in ("pos", "key"):
+            if name in AXES[self.site] and getattr(self, name) is None and source.length != prompt:
+                raise InputError(
+                    f"The source run has {source.length} tokens, and this prompt {prompt}. Give "
+                    f"{name}=, or prompts of one length."
+                )
+        if self.site not in source.values:
             raise InputError(
-                f"The source run has {source.length} tokens, and this prompt {prompt}. Give "
-                f"{whole[0]}=, or prompts of one length."
+                f"The source run's model has no site {self.site!r}, since it has another gate. "
+                "Give a run of this model."
             )
         return self._places(network, source.length, source.length)
 
     def _changed(self, part: Tensor, axes: Sequence[str]) -> Tensor:
-        """What the function makes of `part`. It sees no axis that was given as one number."""
+        """Return what the function makes of `part`. It sees no axis that was given as a number."""
         assert callable(self.change)
-        shown = part.squeeze(
-            [at for at, name in enumerate(axes) if type(getattr(self, name)) is int]
-        )
+        single = [axis for axis, name in enumerate(axes) if type(getattr(self, name)) is int]
+        shown = part.squeeze(single)
         new = self.change(shown)
         try:
             return torch.as_tensor(new).to(part).broadcast_to(shown.shape).reshape(part.shape)
@@ -108,87 +216,89 @@ class Edit(Opaque):
                 f"{self} has to give a tensor that fits {list(shown.shape)}, and gave {found}."
             ) from None
 
-    def hooks(self, network: Network, prompt: int, total: int, first: int = 0) -> Hooks:
-        """For a pass from position `first` of one text, which may grow from `prompt` to `total`."""
-        layers, places = (
-            layers_of(network, self.site, self.layer),
-            self._places(network, prompt, total),
-        )
-        if isinstance(source := self.change, Source):
-            theirs = self._theirs(network, source, prompt)
-            places = {name: at[: len(theirs[name])] for name, at in places.items()}
-        places["pos"] = places["pos"] - first
-
-        def hook(layer: int, value: Tensor) -> Tensor | None:
-            old = value.reshape(value.shape[-len(AXES[self.site]) :])
-            sizes = dict(zip(AXES[self.site], old.shape, strict=True))
-            here = {name: (at >= 0) & (at < sizes[name]) for name, at in places.items()}
-            if layer not in layers or not all(map(np.any, here.values())):
-                return None
-            old = old if old.is_floating_point() else old.float()
-            mesh = _mesh(places, here, old.device)
-            if isinstance(source, Source):
-                part = _fitting(source.values[layer], old, theirs, here)
-            else:
-                part = self._changed(old[mesh], list(places))
-            new = old.index_put(mesh, part)
-            if "key" in places:  # no edit lets a token read a later one, or beyond its window
-                layout = Layout.causal(sizes["key"], old.device, first)
-                new = torch.where(layout.within(network.blocks[layer].window).visible[0], new, old)
-            return new.reshape(value.shape)
-
-        return {self.site: hook}
+    def _check_finite(self, old: Tensor, new: Tensor) -> None:
+        is_bad = new.isnan() if self.site in BEFORE_SOFTMAX else ~new.isfinite()
+        if is_bad.any() and not old.isnan().any():  # or the fault lies before this edit
+            raise InputError(
+                f"{self} gives numbers that are not finite. Look for NaN or infinity in its "
+                "vector, its source or its function."
+            )
 
 
-def _mesh(
-    places: Mapping[str, np.ndarray], here: Mapping[str, np.ndarray], device: torch.device
-) -> tuple[Tensor, ...]:
-    """An index of every combination of those `places` that are `here`, in this pass."""
-    mesh = np.ix_(*(at[here[name]] for name, at in places.items()))
-    return tuple(torch.as_tensor(at, device=device) for at in mesh)
+OTHER_SIZE = "The source run is of a model of another size. Give a run of this model."
 
 
-def _fitting(
-    value: Tensor, own: Tensor, places: Mapping[str, np.ndarray], here: Mapping[str, np.ndarray]
-) -> Tensor:
-    if value.shape[len(places) :] != own.shape[len(places) :]:
-        raise InputError("The source run is of a model of another size. Give one of this model.")
-    return value[_mesh(places, here, value.device)].to(own)
+def _combinations(places: Places, is_run: Places, device: torch.device) -> tuple[Tensor, ...]:
+    """Return an index that picks every combination of those `places` that this pass runs."""
+    mesh = np.ix_(*(along[is_run[name]] for name, along in places.items()))
+    return tuple(torch.as_tensor(along, device=device) for along in mesh)
 
 
-@checked
-def edit(
-    site: str,
-    layer: Index = None,
-    head: Index = None,
-    pos: Index = None,
-    key: Index = None,
-    *,
-    function: Callable[[Tensor], Any],
-) -> Edit:
-    """Replace the chosen part of a site's value by `function(part)`, in each chosen layer."""
-    return Edit(site, layer, head, pos, key, function)
+def _fitted(part: Tensor, own: Tensor) -> Tensor:
+    if part.shape != own.shape:  # such as an MLP with another number of neurons
+        raise InputError(OTHER_SIZE)
+    return part.to(own)
+
+
+def hooks_of(
+    edits: Sequence[Edit], network: Network, prompt: int, total: int, first: int = 0
+) -> list[Hooks]:
+    """Return the hooks of all `edits` in their order. The arguments are those of `Edit.hooks`."""
+    hooks = [each for edit in edits for each in edit.hooks(network, prompt, total, first)]
+    if any(edit.site in ("k", "v") for edit in edits):
+        hooks.insert(0, own_keys_and_values(network))
+    return hooks
 
 
 @checked
 def ablate(
-    site: str, layer: Index = None, head: Index = None, pos: Index = None, key: Index = None
+    site: str, layer: Any = None, head: Index = None, pos: Index = None, key: Index = None
 ) -> Edit:
-    """Replace the chosen part of a site's value by zeros."""
-    return Edit(site, layer, head, pos, key, torch.zeros_like, is_pointwise=True)
+    """Make an edit that sets a part of a site's value to zero.
+
+    An index that is left out means all, and a negative one counts from the end. One of them may
+    be a list.
+
+    Args:
+        site: A place in the forward pass, such as "z", "pattern" or "mlp". `run.sites` lists them.
+        layer: The layer. It may also be a head as `(layer, head)`, or a list of such heads.
+        head: The head, at a site that has heads.
+        pos: The position. In an attention pattern, it is that of the query.
+        key: The position that is read, at a site with a value for each attention edge.
+
+    Returns:
+        An edit, to give to `sc.run` or `model.generate`.
+
+    Example:
+        >>> sc.run(model, prompt, edits=[sc.ablate("z", layer=9, head=6)]).top(3)
+    """
+    zeros = torch.zeros_like
+    return Edit(site, layer, head, pos, key, zeros, is_pointwise=True, takes_gate_term=True)
 
 
 @checked
 def steer(
     site: str,
-    layer: Index = None,
+    layer: Any = None,
     head: Index = None,
     pos: Index = None,
     key: Index = None,
     *,
     vector: Any,
 ) -> Edit:
-    """Add `vector` to the chosen part of a site's value."""
+    """Make an edit that adds `vector` to a part of a site's value.
+
+    Args:
+        site, layer, head, pos, key: The part, as in `sc.ablate`.
+        vector: A number, or a tensor that matches the last axes of that part. If it requires
+            gradients, they flow through the run.
+
+    Returns:
+        An edit, to give to `sc.run` or `model.generate`.
+
+    Example:
+        >>> model.generate("I feel", edits=[sc.steer("resid", layer=6, vector=direction)])
+    """
     try:
         added = torch.as_tensor(vector)
     except (RuntimeError, TypeError, ValueError):
@@ -204,3 +314,29 @@ def steer(
 
     spans_positions = added.ndim > 1 or (added.ndim == 1 and AXES.get(site) == BY_EDGE)
     return Edit(site, layer, head, pos, key, add, is_pointwise=not spans_positions)
+
+
+@checked
+def edit(
+    site: str,
+    layer: Any = None,
+    head: Index = None,
+    pos: Index = None,
+    key: Index = None,
+    *,
+    function: Callable[[Tensor], Any],
+) -> Edit:
+    """Make an edit that replaces a part of a site's value by `function(part)`.
+
+    Args:
+        site, layer, head, pos, key: The part, as in `sc.ablate`.
+        function: It is called once in each chosen layer. The part has the site's axes, less those
+            that were given as one number.
+
+    Returns:
+        An edit, to give to `sc.run` or `model.generate`.
+
+    Example:
+        >>> sc.run(model, prompt, edits=[sc.edit("mlp", layer=3, function=lambda x: 2 * x)])
+    """
+    return Edit(site, layer, head, pos, key, function)

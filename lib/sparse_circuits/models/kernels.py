@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.block import stored_weight, weight
+from ..core.modules import stored_weight, weight
 from ..core.network import Network
-from ..support.runtime import free_bytes, has_fast_bf16
+from ..support.runtime import free_bytes, has_avx512, has_fast_bf16
 
 ROWS = 512  # the layout is chosen for products of about this many rows; any number works
 
@@ -60,15 +60,19 @@ class Packed(nn.Module):
 
 
 def packing_pays(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the oneDNN kernel is there, and is faster than torch's default."""
     return (
-        (device.type, dtype) == ("cpu", torch.float32)
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        has_avx512(device)
+        and dtype == torch.float32
         and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
     )
 
 
 def with_packed_weights(network: Network, packs: bool = True) -> Network:
-    """`network` on the faster kernel, if that pays. Packing also needs memory to spare."""
+    """Return a view of `network` on the faster kernel, if that pays.
+
+    If `packs`, and memory is to spare, it also keeps a copy of the weights in the kernel's layout.
+    """
     maps = [linear for block in network.blocks for linear in block.maps.values()]
     is_merged = all(hasattr(linear, "weight") for linear in maps)  # and not still being trained
     if not (is_merged and packing_pays(network.device, network.unembedding.dtype)):
@@ -80,7 +84,7 @@ def with_packed_weights(network: Network, packs: bool = True) -> Network:
 
 
 def in_bfloat16(network: Network) -> Network:
-    """`network` with linear maps that take and give bfloat16, and have no bias."""
+    """Return a view of `network` whose linear maps take and give bfloat16, and add no bias."""
 
     def rounded(_: int, __: str, linear: Any) -> Any:
         matrix = stored_weight(linear).T

@@ -1,12 +1,12 @@
 """Handing a model to TransformerLens, with its gates as permanent hooks."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformer_lens.model_bridge import TransformerBridge
 
 from ..core.attention import Layout, gated_pattern, ungrouped
 from ..core.block import Block
@@ -37,6 +37,7 @@ class GateHooks:
         self.key_term: Tensor | None = None
 
     def attach(self, layer: Any) -> None:
+        """Start to watch the inputs and the scores of one of the bridge's layers."""
         points = {
             "resid": layer.ln1.hook_in,
             "query": getattr(layer.attn, "hook_q_input", None),
@@ -49,7 +50,7 @@ class GateHooks:
                 _watch(point, functools.partial(self.seen.__setitem__, name))
 
     def _term(self, side: str, term: Callable[[Tensor], Tensor | None]) -> Tensor | None:
-        """[batch, pos, head], from what the queries or the keys really read."""
+        """Return a gate's term [batch, pos, head], from what the queries or keys really read."""
         inputs = self.seen.get(side, self.seen.get("both", self.seen["resid"]))
         found = term(self.norm(inputs))
         if found is None or inputs.ndim == 3:
@@ -58,6 +59,7 @@ class GateHooks:
         return ungrouped(found, found.shape[-1]).diagonal(0, -2, -1)
 
     def close_edges(self, pattern: Tensor, hook: Any) -> Tensor:
+        """Replace the dense pattern [batch, head, query, key] by the gated one."""
         scores = self.seen["scores"]
         exact = scores.to(torch.promote_types(scores.dtype, torch.float32))
         visible = exact > HIDDEN
@@ -82,16 +84,37 @@ class GateHooks:
 
 
 def _process_weights(bridge: Any, *args: Any, **options: Any) -> None:
-    """Value biases stay where they are: folding them assumes that a pattern's rows sum to 1."""
+    """Leave the value biases in place: folding them assumes that a pattern's rows sum to 1."""
     type(bridge).process_weights(bridge, *args, **options | {"fold_value_biases": False})
+
+
+def _check_installs_nothing(config: Any) -> None:
+    """Refuse a model for which TransformerLens would run `pip install torchvision` by itself.
+
+    It does so for a model that also reads images or sound, and that can replace the user's torch.
+    """
+    if config.get_text_config() is config:
+        return
+    try:
+        importlib.import_module("torchvision")
+    except (ImportError, RuntimeError):  # the second is from a build for another torch
+        raise InputError(
+            f"The architecture {config.model_type!r} is multimodal, and TransformerLens needs "
+            "torchvision for that. Load a text-only version of the model, or install the "
+            "torchvision that fits your torch."
+        ) from None
 
 
 def boot(
     hf: Any, tokenizer: Any, network: Network | None, check_length: Callable[[int], None]
 ) -> Any:
     """Wrap `hf`, which the bridge rebuilds in place, and add the gates of `network`."""
+    from transformer_lens.model_bridge import TransformerBridge  # this import takes seconds
+
+    _check_installs_nothing(hf.config)
     hf.set_attn_implementation("eager")
-    hf.config.architectures = hf.config.architectures or [type(hf).__name__]
+    # The bridge goes by this name. A file may name a larger model than the part that was loaded.
+    hf.config.architectures = [type(hf).__name__]
     try:
         bridge = TransformerBridge.boot_transformers(
             hf.name_or_path or hf.config.model_type,
@@ -105,7 +128,8 @@ def boot(
             f"TransformerLens cannot load the architecture {hf.config.model_type!r}: "
             f"{str(error).splitlines()[0]:.200} Choose another model."
         ) from error
-    for layer, block in enumerate(network.blocks if network else ()):
+    blocks = () if network is None else network.blocks
+    for layer, block in enumerate(blocks):
         if block.gate is not None:
             hooks = GateHooks(block, check_length)
             hooks.attach(bridge.blocks[layer])

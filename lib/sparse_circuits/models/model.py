@@ -16,23 +16,27 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..core.network import Network, sample
+from ..core.network import Network
 from ..core.sites import Hooks, Tape
 from ..support.checks import Count, Number, Opaque, PathLike, Whole, checked
 from ..support.errors import InputError
-from ..support.runtime import check_room
+from ..support.runtime import analysis, check_room, exact_arithmetic
 from . import export
 from .adapter import trained_length
-from .edits import Edit
+from .edits import Edit, hooks_of
 from .families import FAMILIES, describe
+from .lens import boot
+from .prompts import as_ids, chat_text, is_chat
+from .sampling import sample
 from .tokens import labels
 from .widened import widened
 
+LOWEST_TEMPERATURE = 1e-6  # under this, dividing by it could overflow
 PROBE = 24  # tokens on which two forward passes are compared
 
 
 def sharing_weights(hf: Any) -> Any:
-    """A frozen copy in eval mode that shares the weights' memory, and can be changed freely."""
+    """Return a frozen copy of a transformers model, which shares its weights' memory."""
     shared: dict[int, Any] = {
         id(p): nn.Parameter(p.clone() if p.is_inference() else p.detach(), requires_grad=False)
         for p in hf.parameters()
@@ -41,7 +45,7 @@ def sharing_weights(hf: Any) -> Any:
 
 
 def linear_flops(hf: Any) -> int:
-    """Two operations for each weight of a matrix that is not an embedding."""
+    """Count the arithmetic for one token: two operations for each weight, embeddings apart."""
     tables = [m for m in hf.modules() if isinstance(m, nn.Embedding)] + [hf.get_output_embeddings()]
     skipped = {id(table.weight) for table in tables}
     return sum(2 * p.numel() for p in hf.parameters() if p.ndim > 1 and id(p) not in skipped)
@@ -62,7 +66,12 @@ def _sha256(header: bytes, tensors: Iterable[Tensor]) -> str:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Model(Opaque):
-    """A causal language model, dense or sparse. `load_model` makes one."""
+    """A causal language model, dense or sparse. `sc.load_model` makes one.
+
+    Every analysis takes it as its first argument. By itself it can `encode` text, give `logits`
+    and attention `patterns`, and `generate`. `to_transformers`, `to_transformer_lens` and
+    `save_pretrained` hand it to other tools. A sparse model's `card` says how it was trained.
+    """
 
     wanted = "a model from load_model"
 
@@ -78,17 +87,22 @@ class Model(Opaque):
     precision: str = "exact"  # or "fast", which patches heads by differences in bfloat16
 
     def __repr__(self) -> str:
-        layers, heads = self.shape
+        layers, heads = self._hf.config.get_text_config().num_hidden_layers, self._heads
         kind = "sparse" if self.is_sparse else "dense"
         return f"<{self.name}: {kind}, {layers} layers of {heads} heads, on {self.device}>"
 
     @property
+    def _heads(self) -> int:
+        return getattr(self._hf.config.get_text_config(), "num_attention_heads", 0)
+
+    @property
     def is_fast(self) -> bool:
+        """Whether our own forward pass, the *fast path*, can run this model."""
         return self._network is not None
 
     @functools.cached_property
     def network(self) -> Network:
-        """For analyses, which compute in at least float32."""
+        """The network that analyses run. It computes in at least float32."""
         return widened(self.stored)
 
     @property
@@ -112,13 +126,22 @@ class Model(Opaque):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Layers, and heads in each."""
+        """The number of layers, and the number of heads in each."""
         config = self._hf.config.get_text_config()
+        if not self._heads:
+            raise InputError(
+                f"{self.name} (architecture {config.model_type!r}) has no attention heads, which "
+                "this analysis needs. score_task works on it."
+            )
         return config.num_hidden_layers, config.num_attention_heads
 
     @property
     def window(self) -> int:
-        """The architecture's limit. Past LongRoPE's switch, a batch would change short prompts."""
+        """The most tokens that the architecture takes.
+
+        LongRoPE changes all positions once a text passes its original length. A long prompt would
+        then change the short ones in its batch, so such a model is held to that length.
+        """
         config = self._hf.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
@@ -127,7 +150,7 @@ class Model(Opaque):
 
     @property
     def vocab(self) -> int:
-        """Tokens that exist, without the embedding's padding rows."""
+        """The number of tokens. An embedding may have unused rows beyond those."""
         return min(len(self.tokenizer), self._hf.get_input_embeddings().num_embeddings)
 
     @property
@@ -135,8 +158,13 @@ class Model(Opaque):
         """Arithmetic in the blocks' linear maps, for one token of one forward pass."""
         return linear_flops(self._hf)
 
+    def bytes_for(self, length: int) -> int:
+        """Estimate the memory for one prompt's logits and attention, to choose a batch size."""
+        return 4 * length * (self.vocab + 6 * self._heads * length)
+
     @property
     def bos(self) -> int:
+        """The token that starts every text: beginning-of-sequence, or else end-of-text."""
         for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
             if token is not None:
                 return token
@@ -147,10 +175,11 @@ class Model(Opaque):
 
     @functools.cached_property
     def vocabulary_digest(self) -> str:
-        """Equal for two models exactly when their token ids mean the same."""
+        """A hash that two models share exactly when their token ids mean the same."""
         return hashlib.sha256(repr(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
 
     @property
+    @exact_arithmetic()
     def digest(self) -> str:
         """A hash of all that decides the logits: configuration, weights and gates.
 
@@ -176,9 +205,9 @@ class Model(Opaque):
         return max(map(len, self.tokenizer.get_vocab()))
 
     def encode(self, text: str, bos: bool = True, *, most: int | None = None) -> list[int]:
-        """Token ids, with exactly one beginning-of-sequence token unless `bos` is false.
+        """Return the ids of `text`, after exactly one beginning-of-sequence token if `bos`.
 
-        `most` keeps that many, and spares the work on text beyond them.
+        `most` keeps only that many tokens, and spares the work on text far beyond them.
         """
         if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
             raise InputError(f"{text!r:.60} is not valid text. Give one string.")
@@ -195,11 +224,13 @@ class Model(Opaque):
         return ids
 
     def checked_heads(self, heads: Any, may_be_empty: bool = False) -> list[tuple[int, int]]:
-        """`heads` as a list of (layer, head) pairs. None stands for all of them."""
+        """Return `heads` as a list of (layer, head) pairs. None stands for all of them."""
         every = list(itertools.product(*map(range, self.shape)))
         chosen: Any = every if heads is None else heads
         chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
-        for head in chosen if chosen or may_be_empty else [None]:
+        if not chosen and not may_be_empty:
+            raise InputError("The list of heads is empty. Give at least one (layer, head).")
+        for head in chosen:
             parts = tuple(head) if isinstance(head, Iterable) else ()
             if any(map(np.ndim, parts)) or parts not in every:
                 raise InputError(
@@ -209,16 +240,25 @@ class Model(Opaque):
         return [(int(layer), int(head)) for layer, head in chosen]
 
     def pieces(self, ids: Any) -> list[str]:
-        """The text of each token, taken alone."""
+        """Return the text of each token, taken alone."""
         return [labels(self.tokenizer, [token])[0] for token in ids]
 
     def labels(self, ids: Any) -> list[str]:
-        """The text of each token of a prompt, in which a character may be split over several."""
+        """Return a label for each token of a prompt, even where tokens split a character."""
         return labels(self.tokenizer, ids)
 
-    def prompt_ids(self, text: str) -> list[int]:
-        """`encode`, for a prompt that has to fit. Text far beyond the window is never tokenised."""
-        if len(ids := self.encode(text, most=self.window + 1)) > self.window:
+    def prompt_ids(self, prompt: Any) -> list[int]:
+        """Return the token ids of one prompt: text, a chat, or ids. Refuse one that is too long."""
+        if isinstance(prompt, str):
+            ids = self.encode(prompt, most=self.window + 1)
+        elif is_chat(prompt):
+            text = chat_text(self.tokenizer, prompt, self.name)
+            ids = self.encode(text, bos=False, most=self.window + 1)
+        else:
+            ids, *others = self.checked_ids(prompt).tolist()
+            if others:
+                raise InputError(f"These are {1 + len(others)} prompts. Give one at a time.")
+        if len(ids) > self.window:
             raise InputError(
                 f"This prompt is beyond the context window of {self.name}, which is "
                 f"{self.window:,} tokens. Use shorter text."
@@ -227,6 +267,7 @@ class Model(Opaque):
         return ids
 
     def check_window(self, length: int) -> None:
+        """Refuse a length that the architecture cannot take."""
         if length > self.window:
             raise InputError(
                 f"{length:,} tokens do not fit the context window of {self.name}, which is "
@@ -247,61 +288,91 @@ class Model(Opaque):
             )
 
     def checked_ids(self, ids: Any) -> Tensor:
-        wanted = "ids must be whole numbers shaped [batch, pos], such as [model.encode(text)]."
-        try:
-            ids = torch.atleast_2d(torch.as_tensor(ids))
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(wanted) from error
-        if ids.ndim != 2 or ids.numel() == 0 or ids.is_floating_point():
-            raise InputError(wanted)
+        """Return token ids as a tensor [batch, pos] on the model's device, or refuse them."""
+        ids = as_ids(ids)
         if ids.min() < 0 or ids.max() >= self._hf.get_input_embeddings().num_embeddings:
             raise InputError(f"An id is outside the vocabulary of {self.name}. Use its tokenizer.")
         self.check_length(ids.shape[1])
         return ids.to(self.device, torch.long)
 
-    @torch.no_grad()
+    @analysis
     def logits(self, ids: Any) -> Tensor:
-        """[batch, pos, vocab]. The ids are used as given: no token is added."""
+        """Return the logits [batch, pos, vocab] for token ids, to which no token is added."""
         ids = self.checked_ids(ids)
         if not self.is_fast:
             return self._hf(ids).logits
         return self.network.unembed(self.network.hidden(ids))
 
-    @torch.no_grad()
+    @analysis
     def patterns(self, ids: Any) -> Tensor:
-        """[batch, layer, head, query, key]. A closed attention edge is exactly 0."""
-        self.network.hidden(self.checked_ids(ids), {"pattern": (patterns := Tape())})
+        """Return the attention weights [batch, layer, head, query, key]. A closed one is 0."""
+        patterns = Tape()
+        self.network.hidden(self.checked_ids(ids), {"pattern": patterns})
         return patterns.stack(1)
 
-    @checked
+    @analysis
     def generate(
         self,
-        prompt: str,
+        prompt: Any,
         tokens: Count = 20,
         temperature: Annotated[Number, Field(ge=0)] = 0.0,
         seed: Whole = 0,
         *,
         edits: Edit | Sequence[Edit] = (),
     ) -> str:
-        """The text of the next `tokens` tokens. Temperature 0 takes the likeliest each time."""
-        start, rng = self.checked_ids(self.prompt_ids(prompt)), torch.Generator().manual_seed(seed)
-        self.check_length(length := start.shape[1] + tokens)
+        """Continue a prompt, until the model ends its text or its turn.
+
+        Args:
+            prompt: Text, a chat or token ids, as in `sc.run`.
+            tokens: The most tokens to add.
+            temperature: 0 takes the likeliest token each time, and 1 samples from the model.
+            seed: Of that sampling.
+            edits: As in `sc.run`. One with no `pos` also applies to the new tokens.
+
+        Returns:
+            The new text, without the prompt and without the token that ended it.
+
+        Example:
+            >>> model.generate("The capital of France is", tokens=5)
+        """
+        if 0 < temperature < LOWEST_TEMPERATURE:
+            raise InputError(
+                f"temperature={temperature} is too low to sample at. Give 0 to take the likeliest "
+                f"token, or at least {LOWEST_TEMPERATURE}."
+            )
+        start = self.checked_ids(self.prompt_ids(prompt))
+        length = start.shape[1] + tokens
+        self.check_length(length)
         network = replace(self.network, unembedding=self.network.unembedding[: self.vocab])
         self.check_finite(network.unembedding)
         each = [edits] if isinstance(edits, Edit) else edits
 
         def hooks(first: int) -> list[Hooks]:
-            edited = [edit.hooks(network, start.shape[1], length, first) for edit in each]
+            edited = hooks_of(each, network, start.shape[1], length, first)
             return [*edited, {"final": lambda _, resid: self.check_finite(resid)}]
 
-        is_cached = all(edit.is_pointwise for edit in each)
-        ids = sample(network, start, length, temperature, rng, None, hooks, is_cached)[0][0]
-        # Decoded with the prompt, since some tokenizers drop the space before a first word.
+        (ids,), _ = sample(
+            network,
+            start,
+            length,
+            temperature,
+            torch.Generator().manual_seed(seed),
+            hooks=hooks,
+            is_cached=all(edit.is_pointwise for edit in each),
+            end_tokens=self._end_tokens,
+        )
+        # Decode it with the prompt, since some tokenizers drop the space before a first word.
         whole, before = self.tokenizer.decode(ids), self.tokenizer.decode(start[0])
         return whole[len(before) :]
 
+    @property
+    def _end_tokens(self) -> list[int]:
+        """The tokens at which transformers stops generating."""
+        ends = self._hf.generation_config.eos_token_id
+        return [] if ends is None else np.atleast_1d(ends).tolist()
+
     def check_finite(self, *tensors: Tensor) -> None:
-        """A NaN fails every comparison and drops out of sums, so it could pass for a finding."""
+        """Refuse NaN and infinity. A NaN fails every comparison, and could pass for a finding."""
         if not all(tensor.sum().isfinite() for tensor in tensors):  # a sum needs no copy
             raise InputError(
                 f"{self.name} has numbers that are not finite. Look for NaN or infinity in its "
@@ -309,6 +380,7 @@ class Model(Opaque):
             )
 
     def check_additive(self, analysis: str) -> None:
+        """Refuse an `analysis` that needs each head to add its own vector to the stream."""
         if self.network.blocks[0].after_attention is not None:
             raise InputError(
                 f"{analysis} cannot be used on {self.name} (architecture "
@@ -317,19 +389,19 @@ class Model(Opaque):
             )
 
     def to_transformers(self) -> Any:
-        """A transformers model with the same logits, gates included, and weights of its own."""
+        """Return this sparse model as a transformers model, with weights of its own."""
         return export.to_transformers(self._hf, self.stored, self.name, self.card, self.context)
 
     @checked
     def save_pretrained(self, folder: PathLike) -> Path:
-        """Write `to_transformers()` with its code, its tokenizer and a card, into a new folder."""
+        """Write this sparse model into a new folder, from which transformers can load it."""
         exported = export.to_transformers(
             self._hf, self.stored, self.name, self.card, self.context, shares_weights=True
         )
         return export.save(exported, self.tokenizer, self.bos, folder)
 
     def in_float32(self) -> "Model":
-        """With its bfloat16 weights widened for good, as another library's forward pass needs."""
+        """Return the model with any bfloat16 weights copied to float32, for another library."""
         if self._hf.dtype != torch.bfloat16:
             return self
         needed = 2 * sum(weights.nbytes for weights in self._hf.parameters())
@@ -342,11 +414,9 @@ class Model(Opaque):
         return replace(self, _hf=hf, _network=network)
 
     def to_transformer_lens(self) -> Any:
-        """A `TransformerBridge` with the same logits, gates included. It shares the weights."""
+        """Return this model as a TransformerLens bridge, gates included. It shares the weights."""
         if importlib.util.find_spec("transformer_lens") is None:
             raise InputError("This needs TransformerLens. Install the package transformer-lens.")
-        from .lens import boot  # importing TransformerLens takes seconds
-
         hf, tokenizer = sharing_weights(self._hf), copy.deepcopy(self.tokenizer)
         bridge = boot(hf, tokenizer, self._network, self.check_length)
         if not self.is_sparse and not self.agrees_with(bridge):  # gates can tip on rounding
@@ -369,20 +439,22 @@ class Model(Opaque):
         return bool((ours - theirs).norm() <= tolerance * theirs.norm())
 
     @torch.no_grad()
+    @exact_arithmetic()
     def agrees_with(self, other: Callable[[Tensor], Tensor]) -> bool:
-        """Whether `other` gives this model's logits, but for rounding."""
+        """Return whether `other` gives this model's logits, but for rounding."""
         ids = self._probe()[:, : self.context]
         return self._are_close(self.logits(ids), other(ids))
 
     @torch.no_grad()
     def is_causal(self) -> bool:
-        """Whether changing the later tokens leaves the earlier ones' logits as they are."""
+        """Return whether the first tokens' logits stay the same when later tokens change."""
         ids = self._probe().repeat(2, 1)
         ids[1, 2:] = 0
         return self._are_close(*self.logits(ids)[:, :2])
 
 
 def check_same_tokens(first: Model, second: Model) -> None:
+    """Refuse two models whose token ids mean different things."""
     if first.vocabulary_digest != second.vocabulary_digest:
         raise InputError(
             f"{first.name} and {second.name} have different tokenizers, so they cannot be run on "

@@ -1,7 +1,8 @@
 """Float32 arithmetic on weights that are kept in bfloat16.
 
-Each matrix is widened for one product and then dropped, in the backward pass too. So the results
-are those of a float32 model with rounded weights, in about half its memory.
+Each weight is widened to float32 for one use and then dropped, in the backward pass too. So the
+results are those of a float32 model with rounded weights, in about half its memory. No copy is
+kept, and so an edit to a weight in place is followed, as it is in a float32 model.
 """
 
 import copy
@@ -12,14 +13,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.block import weight
+from ..core.modules import weight
 from ..core.network import Network
 from .adapter import Updated
 
-NORMS = ("norm1", "norm2", "q_norm", "k_norm", "after_attention", "after_mlp")
+NORMS = ("norm1", "norm2", "q_norm", "k_norm", "after_attention", "after_mlp")  # of a Block
+
+
+class _WideParameters(dict[str, Any]):
+    """A module's table of parameters, which gives each one in float32 when it is looked up."""
+
+    def __getitem__(self, name: str) -> Any:
+        stored = super().__getitem__(name)
+        return None if stored is None else stored.float()
 
 
 class _Product(torch.autograd.Function):
+    """A linear map whose backward pass widens the weight again, and so need not keep it."""
+
     @staticmethod
     def forward(context: Any, x: Tensor, linear: "WideLinear") -> Tensor:
         context.linear = linear
@@ -31,10 +42,14 @@ class _Product(torch.autograd.Function):
 
 
 class WideLinear(nn.Module):
+    """A float32 view of the linear map `stored`."""
+
+    bias: Tensor | None
+
     def __init__(self, stored: Any) -> None:
         super().__init__()
-        self.stored, bias = stored, stored.bias
-        self.bias = None if bias is None else nn.Parameter(bias.float(), requires_grad=False)
+        self.stored = stored
+        self._parameters = _WideParameters(bias=stored.bias)
 
     @property
     def weight(self) -> Tensor:
@@ -45,6 +60,8 @@ class WideLinear(nn.Module):
 
 
 class WideEmbedding(nn.Module):
+    """A float32 view of the embedding `stored`."""
+
     def __init__(self, stored: nn.Embedding) -> None:
         super().__init__()
         self.weight = stored.weight
@@ -54,25 +71,33 @@ class WideEmbedding(nn.Module):
         return self.weight[ids].float() * self.scale
 
 
-def _wide_map(_: int, __: str, linear: nn.Module) -> nn.Module:
+def _wide_map(layer: int, name: str, linear: nn.Module) -> nn.Module:
     return linear if isinstance(linear, Updated) else WideLinear(linear)  # that widens by itself
 
 
 def _wide_norm(norm: Any) -> Any:
-    return copy.deepcopy(norm).float() if isinstance(norm, nn.Module) else norm
+    if not isinstance(norm, nn.Module):  # the block has no such norm
+        return norm
+    view = copy.copy(norm)
+    view._parameters = _WideParameters(norm._parameters)
+    return view
 
 
 def widened(network: Network) -> Network:
-    """A view of `network` that computes in float32, if its weights are in bfloat16."""
+    """Return a view of `network` that computes in float32, if its weights are in bfloat16."""
     if network.dtype != torch.bfloat16:
         return network
     blocks = tuple(
         replace(block, **{name: _wide_norm(getattr(block, name)) for name in NORMS})
         for block in network.with_maps(_wide_map).blocks
     )
-    tables: Any = {
-        name: table and WideEmbedding(table)
-        for name, table in (("tokens", network.tokens), ("positions", network.positions))
-    }
-    final_norm = _wide_norm(network.final_norm)
-    return replace(network, blocks=blocks, final_norm=final_norm, is_widened=True, **tables)
+    tokens: Any = WideEmbedding(network.tokens)
+    positions: Any = None if network.positions is None else WideEmbedding(network.positions)
+    return replace(
+        network,
+        tokens=tokens,
+        positions=positions,
+        blocks=blocks,
+        final_norm=_wide_norm(network.final_norm),
+        is_widened=True,
+    )

@@ -9,9 +9,10 @@ import pandas as pd
 import torch
 from IPython.display import display
 
-from ..analyses.curves import FEWEST_PROMPTS, Comparison, distinct, with_interval
+from ..analyses.curves import Comparison, distinct, with_interval
 from ..analyses.heads import EffectCurve
 from ..analyses.quality import measure
+from ..core.counts import FEWEST_PROMPTS
 from ..models.model import Model
 from ..models.sources import ADAPTERS
 from ..support.checks import PathLike

@@ -13,10 +13,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from pydantic import Field, InstanceOf, SkipValidation
 
-from ..analyses.cache import code_version
+from ..analyses.code_version import code_version
 from ..analyses.compare import compare
 from ..analyses.curves import Comparison, distinct
-from ..analyses.parts import GainCurve
+from ..analyses.sweeps import GainCurve
 from ..models.load import load_model, load_pair
 from ..models.model import Model
 from ..support.checks import checked, validated

@@ -1,4 +1,4 @@
-"""Refusals and warnings."""
+"""The errors with which the library refuses a call, and its warnings."""
 
 import difflib
 import warnings
@@ -6,12 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 
 FORCE = "To go on anyway, give force=True (--force, -p force true)."
-# Takes what would go to the terminal, in the thread that sets it: "progress" or "notes", and text.
+# A thread may set a listener, which then gets all that would go to the terminal. It is called with
+# the kind of message, "progress" or "notes", and with its text.
 LISTENER: ContextVar[Callable[[str, str], None] | None] = ContextVar("listener", default=None)
 
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the way out."""
+
+
+class TokenizerSplits(InputError):
+    """A built-in task needs some words to be single tokens, and this tokenizer splits them."""
 
 
 class NotebookError(RuntimeError):
@@ -23,6 +28,7 @@ class ResultWarning(UserWarning):
 
 
 def warn(*messages: str) -> None:
+    """Raise a `ResultWarning` for each message, or tell the listener if there is one."""
     for message in messages:
         if listen := LISTENER.get():
             listen("notes", f"Warning: {message}")
@@ -31,7 +37,7 @@ def warn(*messages: str) -> None:
 
 
 def refuse_unless(force: bool, reasons: Sequence[str]) -> None:
-    """Refuse a result that there are `reasons` not to trust."""
+    """Refuse a result if there are `reasons` not to trust it, unless the user gave `force`."""
     if reasons and not force:
         raise InputError(f"{reasons[0]} {FORCE}")
 

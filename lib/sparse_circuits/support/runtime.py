@@ -18,6 +18,7 @@ import torch
 from tqdm.auto import tqdm as notebook_or_terminal_bar
 from tqdm.std import tqdm as terminal_bar
 
+from ..core.host import Host
 from .checks import Arguments, Result, checked
 from .errors import LISTENER, InputError, check_choice, warn
 from .files import STAGING
@@ -116,11 +117,15 @@ def pick_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
     return getattr(torch, name)
 
 
+def has_avx512(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def has_fast_bf16(device: torch.device) -> bool:
+    """Return whether `device` has instructions of its own for products in bfloat16."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    has_avx512 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_avx512 and torch.cpu._is_avx512_bf16_supported()
+    return has_avx512(device) and torch.cpu._is_avx512_bf16_supported()
 
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -221,6 +226,49 @@ def device_name(device: torch.device) -> str:
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
+class Machine(Host):
+    """The core's view of one device: its free memory, and our progress bars."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        if has_avx512(device):
+            # The default kernel lays its weights out anew for each product, and so prefers fewer,
+            # larger ones. The kernel that such a CPU uses does not.
+            self.rows_in_cache = Host.rows_in_cache // 2
+
+    def batch_size(self, bytes_each: float) -> int:
+        return batch_size(self.device, bytes_each)
+
+    def in_batches(self, work: Callable[[slice], Value], count: int, size: int) -> Iterator[Value]:
+        return in_batches(work, count, size)
+
+    def progress(self, steps: Iterable[Value], title: str) -> Iterable[Value]:
+        return bar(steps, title, leave=False)
+
+
+@contextlib.contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """Multiply float32 matrices in float32, even if the caller has turned autocast or TF32 on."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    with contextlib.ExitStack() as restore:
+        for backend in backends:
+            if backend.fp32_precision in ("tf32", "bf16"):
+                restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        for device_type in ("cpu", "cuda", "mps"):
+            if torch.is_autocast_enabled(device_type):
+                restore.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Decorate a public call that computes, so that its result does not depend on torch's mode.
+
+    Its arguments are checked, its arithmetic is exact, and it may take gradients.
+    """
+    return torch.inference_mode(False)(exact_arithmetic()(checked(function)))
+
+
 def analysis(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Check the arguments, and run without gradients unless asked, whatever the caller's mode."""
-    return torch.inference_mode(False)(torch.no_grad()(checked(function)))
+    """Decorate a call as `public` does, and keep gradients only where it turns them on."""
+    return torch.inference_mode(False)(torch.no_grad()(exact_arithmetic()(checked(function))))

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..core.metrics import Pair
 from ..models.model import Model
 from ..models.tokens import continuation
-from ..support.errors import InputError
+from ..support.errors import InputError, TokenizerSplits
 from ..support.tables import tidy
-from .task import Pair
 
 
 class BadRow(InputError):
@@ -126,7 +126,7 @@ def shared_lead(answers: Sequence[list[int]]) -> list[int]:
 def _years(tokenizer: Any) -> list[int]:
     tokens = [tokenizer.encode(f"{year:02}", add_special_tokens=False) for year in range(100)]
     if any(len(ids) != 1 for ids in tokens):
-        raise InputError(
+        raise TokenizerSplits(
             "The greater-than metric needs each of 00 to 99 to be one token, and this model's "
             "tokenizer splits some of them. Choose another model or task."
         )
@@ -161,7 +161,6 @@ class RowReader:
     _: KW_ONLY
     bos: bool = True
     needs_answers: bool = True
-    needs_twin: bool = True
     whole_answers: bool = True  # or their first tokens that differ
     way_out: str = 'give answer_tokens="first" (--answer-tokens first)'  # of a longer answer
 
@@ -215,7 +214,7 @@ class RowReader:
         if bare != texts and self._drops_trailing_space(texts[0], row):
             texts = bare
         clean, corrupt = (model.encode(text, self.bos) for text in texts)
-        if len(clean) != len(corrupt) or (self.needs_twin and clean == corrupt):
+        if len(clean) != len(corrupt) or clean == corrupt:
             problem = f"the prompts have unequal lengths, {len(clean)} and {len(corrupt)} tokens"
             raise BadRow(
                 ("the clean and corrupt prompts are identical" if clean == corrupt else problem)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..core.metrics import Pair
 from ..models.model import Model
 from ..support.errors import InputError, check_choice, warn
 from ..support.tables import Row, column_key, is_blank, read_table
 from .answers import SIDES, as_list, whole_number
-from .task import Pair
 
 # Our name for each column, then the names that other tools give it.
 COLUMNS = {

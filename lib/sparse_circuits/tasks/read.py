@@ -12,24 +12,16 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import pandas as pd
 
+from ..core.metrics import METRICS, Likelihood, Pair
 from ..models.model import Model
-from ..support.checks import Count, Whole, checked
+from ..support.checks import Count, Whole
 from ..support.errors import InputError, check_choice, refuse_unless, warn
 from ..support.files import DATA, read_data
-from ..support.runtime import say
+from ..support.runtime import analysis, say
 from ..support.tables import MAX_ROWS, Row
-from .answers import BadRow, RowReader, has_stray_space
+from .answers import BadRow, RowReader, has_stray_space, shown, spell
 from .columns import WANTED, check_ids, column_hint, read_rows, unlikely_ids
-from .task import (
-    METRICS,
-    NO_REFERENCE,
-    Likelihood,
-    MetricFunction,
-    Pair,
-    Reference,
-    Task,
-    metric_of,
-)
+from .task import NO_REFERENCE, MetricFunction, Reference, Task, metric_of
 from .templates import corruptions, draw_rows
 
 Item = TypeVar("Item")
@@ -40,7 +32,7 @@ REFERENCE_SEED = "reference"  # a user's seed is a number, and so never this one
 AS_A_TASK = 'load the pair as a task, with answer_tokens="first"'
 
 
-@checked
+@analysis
 def load_task(
     task: Any,
     model: Model,
@@ -55,14 +47,31 @@ def load_task(
     skip_invalid: bool = False,
     force: bool = False,
 ) -> Task:
-    """Tokenise a task for `model`.
+    """Read pairs of clean and corrupt prompts, and tokenise them for `model`.
 
-    A built-in task draws `n` pairs (20 by default). Any other source gives all its rows in order,
-    or a seeded sample of at most `n`. `columns` maps our column names to the source's.
-    `answer_tokens="first"` takes answers of several tokens, and compares the first that differ.
-    `corruption` names another of a built-in task's ways to make its corrupt prompts.
-    `skip_invalid` leaves out the rows that would be refused, and warns with their count.
-    `force` takes token ids that seem to be another tokenizer's.
+    Args:
+        task: The name of a built-in task, such as "ioi"; a CSV, TSV, Excel, Parquet, JSON or JSONL
+            file; a DataFrame; or a list of dicts. A table needs the columns `clean`, `corrupt`,
+            `answer` and `wrong_answer`. The two prompts of a row must have equally many tokens.
+        model: The model whose tokenizer is used. The task then serves any model that shares it.
+        n: How many pairs to take. By default that is 20 of a built-in task, and all of a table.
+        seed: Chooses those pairs.
+        metric: "logit-diff", "logit-margin", "log-sum-exp", "prob-diff" or "kl", or a function of
+            the last logits and the row. By default it is the task's own, or "logit-diff".
+        columns: Maps our column names to yours, as in {"corrupt": "counterfactual"}.
+        answer_tokens: "one" refuses an answer of several tokens. "first" takes it, and compares
+            the first tokens at which the answers differ.
+        corruption: Another of a built-in task's ways to make its corrupt prompts.
+        bos: Whether each prompt starts with one beginning-of-sequence token.
+        skip_invalid: Leave out the rows that would be refused, and warn with their count.
+        force: Take token ids even if they seem to be another tokenizer's.
+
+    Returns:
+        A `Task`, which can be sliced like a list.
+
+    Example:
+        >>> task = sc.load_task("ioi", model, n=32)
+        >>> sc.score_task(model, task).accuracy
     """
     if metric is not None and not callable(metric):
         check_choice("metric", metric, [*METRICS, "greater-than"])
@@ -184,17 +193,22 @@ def typed_pair(
 
 
 def _lone_prompt(model: Model, text: str, answer: str | None, wrong_answer: str | None) -> Pair:
-    """With no answer to show what is meant, the text is taken exactly as `run` takes it."""
-    if len(ids := tuple(model.prompt_ids(text))) < 2:
+    """Return a prompt with no twin. It has the tokens that `run` gives it, whatever the answer."""
+    ids = tuple(model.prompt_ids(text))
+    if len(ids) < 2:
         raise InputError("The prompt is empty. Type some text.")
-    if not answer:
-        return Pair(ids, ids, (), (), {"clean": text})
-    row = {"clean": text, "corrupt": text, "answers": answer}
-    reader = RowReader(model, needs_answers=False, needs_twin=False, way_out="give the first one")
+    words = [word for word in (answer, wrong_answer) if word]
     try:
-        return reader(row | ({"wrong_answers": wrong_answer} if wrong_answer else {}))
+        spelt = spell(model, text, words)
+        for tokens in spelt:
+            if len(tokens) > 1:
+                raise BadRow(f"the answer {shown(model, tokens)} is {len(tokens)} tokens, not one")
+        if len(spelt) == 2 and spelt[0] == spelt[1]:
+            raise BadRow("its answer is also its wrong answer")
     except BadRow as problem:
         raise InputError(f"This prompt cannot be used: {problem}") from None
+    right, wrong = ([*map(tuple, spelt), (), ()])[:2]
+    return Pair(ids, ids, right, wrong, {"clean": text})
 
 
 def lone_prompts(model: Model, texts: Any, answer: str | None, wrong_answer: str | None) -> Task:

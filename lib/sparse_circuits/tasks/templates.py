@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..models.model import Model
-from ..support.errors import InputError
+from ..support.errors import InputError, TokenizerSplits
 
 PATIENCE = 2000  # failed draws in a row, after which no more pairs are thought to exist
 
@@ -83,7 +83,7 @@ def draw_rows(
             yield row | {"template": template}
     if seen:
         raise InputError(f"The task {name!r} has about {len(seen)} distinct pairs. Ask for fewer.")
-    raise InputError(
+    raise TokenizerSplits(
         f"{model.name} cannot do the task {name!r}: its tokenizer splits {spec['needs']} into "
         "several tokens. Choose another task, or write a task file for this model."
     )

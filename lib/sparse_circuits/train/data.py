@@ -25,8 +25,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core.attention import Layout
-from ..core.network import FREE, Network, sample
+from ..core.network import Network
 from ..models.model import Model
+from ..models.sampling import FREE, sample
 from ..support import ranks
 from ..support.errors import InputError
 from ..support.files import DATA, read_data, read_tensors, write_tensors

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from pydantic import BaseModel, Field
 
-from ..analyses.experiment import score_task
 from ..analyses.quality import measure
+from ..analyses.scores import score_task
 from ..models.adapter import (
     CARD,
     Adapter,
