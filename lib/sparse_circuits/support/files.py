@@ -4,15 +4,12 @@ Tensors are stored as safetensors with a versioned JSON header. Nothing is ever 
 """
 
 import codecs
-import contextlib
 import hashlib
 import io
 import itertools
 import json
-import os
 import re
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +18,14 @@ from charset_normalizer import from_bytes
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from .atomic import SCRATCH as SCRATCH
+from .atomic import new_folder as new_folder
+from .atomic import staged as staged
+from .atomic import writable_folder as writable_folder
+from .atomic import write_bytes
 from .checks import PathLike
 from .errors import InputError, warn
 
-SCRATCH = ".partial-sparse-circuits-"  # starts the name of a folder of half-written files
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 32
 ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be"]
@@ -41,72 +42,6 @@ _PACKAGE = Path(__file__).parents[1]
 _ROOT = _PACKAGE if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[1]
 DATA = _ROOT / "data"
 NOTEBOOKS = _ROOT / "notebooks"
-
-
-def writable_folder(path: PathLike) -> Path:
-    """Create the folder and prove that it takes files, before any work depends on it."""
-    folder = Path(path).expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to the folder {folder} ({error.strerror}). Choose another one."
-        ) from error
-    return folder
-
-
-def new_folder(parent: PathLike, name: str) -> Path:
-    """Create the first of `name-1`, `name-2` and so on that does not exist yet."""
-    parent = writable_folder(parent)
-    for number in itertools.count(1):
-        with contextlib.suppress(FileExistsError):
-            (folder := parent / f"{name}-{number}").mkdir()
-            break
-    return folder
-
-
-def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    """Make every move, or if one fails, take back the others."""
-    with contextlib.ExitStack() as undo:
-        for source, target in moves:
-            source.replace(target)
-            undo.callback(target.replace, source)
-        undo.pop_all()
-
-
-@contextlib.contextmanager
-def staged(folder: PathLike, retired: Iterable[str] = ()) -> Iterator[Path]:
-    """Yield a scratch folder. If the block finishes, all of its files move into `folder`, or none.
-
-    The files named in `retired` go at the same time. It is read only once the block has ended.
-    """
-    target = writable_folder(folder)
-    try:
-        with tempfile.TemporaryDirectory(dir=target, prefix=SCRATCH) as scratch:
-            new, old = (writable_folder(Path(scratch, name).resolve()) for name in ("new", "old"))
-            yield new
-            names = sorted(path.name for path in new.iterdir())
-            leaving = [name for name in {*names, *retired} if (target / name).is_file()]
-            if names == leaving and len(names) == 1:  # one file is replaced with no gap
-                leaving = []
-            moves = [(target / name, old / name) for name in leaving]
-            _move_all(moves + [(new / name, target / name) for name in names])
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to the folder {target} ({error.strerror}). Make room there, or choose "
-            "another one."
-        ) from error
-
-
-def write_bytes(path: PathLike, content: bytes) -> None:
-    target = Path(path).expanduser()
-    if target.is_dir():
-        raise InputError(f"{target} is a folder. Give the name of a file.")
-    with staged(target.parent) as scratch, (scratch / target.name).open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def checksum(path: Path) -> str:
