@@ -290,3 +290,27 @@ def test_too_many_rows_are_refused_before_they_are_all_read(tmp_path, monkeypatc
         sc.load_task(tmp_path / "a.csv", tiny.load())
     with pytest.raises(sc.InputError, match="over the limit"):
         sc.load_task("ioi", tiny.load(), n=10**9)
+
+
+def test_a_relation_with_other_column_names_is_refused_by_those_names():
+    relation = pd.DataFrame({"country": ["a", "b"], "capital": ["c", "d"]})
+    message = "has the columns country, capital. It needs the columns source and target"
+    with pytest.raises(sc.InputError, match=message):
+        sc.relation_scores(tiny.load(), relation)
+
+
+@pytest.mark.parametrize(
+    ("value", "options", "message"),
+    [
+        ({"colour": "red"}, {}, "a single object, keyed by fruit0, .* and 1,988 more. Give a list"),
+        ("red", {}, "a single object, keyed by fruit0"),
+        ("red", {"columns": {"clean": "prompt"}}, "no column 'prompt'.* and 1,988 more"),
+    ],
+)
+def test_a_file_keyed_by_entity_is_refused_briefly(tmp_path, value, options, message):
+    (path := tmp_path / "fruit.json").write_text(
+        json.dumps({f"fruit{n}": value for n in range(2000)})
+    )
+    with pytest.raises(sc.InputError, match=message) as refusal:
+        sc.load_task(path, tiny.load(), **options)
+    assert len(str(refusal.value)) < len(str(path)) + 400

@@ -26,6 +26,8 @@ from .runtime import say
 MAX_ROWS = 200_000
 HEADER_SEARCH = 30  # lines in which a header is looked for, below any title
 SPARE_CELLS = 64  # that a row may have beyond its header, so long as they are empty
+SHOWN_NAMES = 12  # how many column names a refusal lists
+SHOWN_NAME_LENGTH = 40  # how many characters of each name it shows
 
 Row = tuple[str, dict[str, Any]]  # where it stands, and its cells by normalised column name
 Records = Iterable[tuple[str, Any]]  # where each stands, and what it holds
@@ -154,7 +156,7 @@ def _file(path: Path, is_header: IsHeader, wanted: str) -> Records:
     return [(f"line {line}", value) for line, value in values]
 
 
-def read_table(
+def read_cells(
     source: Any, where: object, is_header: IsHeader, wanted: str, unnamed: Sequence[str] = ()
 ) -> list[Row]:
     """The non-empty rows. `is_header` knows the header, and `wanted` describes it in a refusal.
@@ -184,6 +186,43 @@ def read_table(
     return rows
 
 
+def column_names(rows: Iterable[Row]) -> list[str]:
+    """Return the name of every column that has a cell in some row, in the table's order."""
+    return list(dict.fromkeys(name for _, cells in rows for name in cells))
+
+
+def short_list(names: Sequence[str]) -> str:
+    """Return the first few of `names` as text for a message, and count the others."""
+    shown = ", ".join(name[:SHOWN_NAME_LENGTH] for name in names[:SHOWN_NAMES])
+    if len(names) > SHOWN_NAMES:
+        return f"{shown} and {len(names) - SHOWN_NAMES:,} more"
+    return shown
+
+
+def check_columns(rows: Sequence[Row], where: object, is_header: IsHeader, wanted: str) -> None:
+    """Refuse a table that lacks the wanted columns, and say which ones it has."""
+    names = column_names(rows)
+    if is_header(names):
+        return
+    _, first_row = rows[0]
+    holds_only_objects = all(isinstance(cell, Mapping) for cell in first_row.values())
+    if len(rows) == 1 and (holds_only_objects or len(names) > SHOWN_NAMES):
+        raise InputError(
+            f"{where} is a single object, keyed by {short_list(names)}. Give a list with an "
+            f"object for each row, and with {wanted}"
+        )
+    raise InputError(f"{where} has the columns {short_list(names)}. It needs {wanted}")
+
+
+def read_table(
+    source: Any, where: object, is_header: IsHeader, wanted: str, unnamed: Sequence[str] = ()
+) -> list[Row]:
+    """Return a table's rows as `read_cells` does, and refuse it if it lacks the wanted columns."""
+    rows = read_cells(source, where, is_header, wanted, unnamed)
+    check_columns(rows, where, is_header, wanted)
+    return rows
+
+
 def write_table(path: PathLike, frame: pd.DataFrame) -> None:
     """Write CSV in which no text cell can be taken for a spreadsheet formula."""
 
@@ -192,7 +231,10 @@ def write_table(path: PathLike, frame: pd.DataFrame) -> None:
         return "'" + cell if is_formula else cell
 
     safe = frame.map(as_text).rename(columns=as_text)
-    write_text(path, safe.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
+    # Python quotes a cell with "\r" only if that is part of the line end. So the rows are written
+    # with "\r\n", which then becomes "\n" wherever it is outside quotes.
+    text = safe.to_csv(index=False, float_format="%.6g", lineterminator="\r\n")
+    write_text(path, re.sub(r'("[^"]*")|\r\n', lambda match: match[1] or "\n", text))
 
 
 EVALUATION = DATA / "evaluation.jsonl"

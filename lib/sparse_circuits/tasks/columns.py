@@ -11,7 +11,15 @@ import numpy as np
 from ..core.metrics import Pair
 from ..models.model import Model
 from ..support.errors import InputError, check_choice, warn
-from ..support.tables import Row, column_key, is_blank, read_table
+from ..support.tables import (
+    Row,
+    check_columns,
+    column_key,
+    column_names,
+    is_blank,
+    read_cells,
+    short_list,
+)
 from .answers import SIDES, as_list, whole_number
 
 # Our name for each column, then the names that other tools give it.
@@ -58,20 +66,21 @@ def read_rows(source: Any, where: str, columns: Mapping[str, str]) -> list[Row]:
     def is_header(keys: Iterable[str]) -> bool:
         return {"clean", "corrupt"} <= {names.get(key) for key in keys}
 
-    table = read_table(source, where, is_header, WANTED)
+    table = read_cells(source, where, is_header, WANTED)
     for _, row in table:
         row |= {key: cell for key in mapped if not is_blank(cell := _nested(row, key))}
-    keys = dict.fromkeys(key for _, row in table for key in row)
+    keys = column_names(table)
     if missing := mapped.keys() - keys:
-        raise InputError(f"{where} has no column {min(missing)!r}. It has: {', '.join(keys)}.")
-    if not is_header(keys):
-        raise InputError(f"{where} has the columns {', '.join(keys)}. It needs {WANTED}")
+        raise InputError(f"{where} has no column {min(missing)!r}. It has: {short_list(keys)}.")
+    check_columns(table, where, is_header, WANTED)
     rows, joined = [], []
     for place, row in table:
         renamed = {names.get(key, key): cell for key, cell in row.items()}
         if len(renamed) < len(row):
+            meanings = [names.get(key, key) for key in row]
+            twins = [key for key in row if meanings.count(names.get(key, key)) > 1]
             raise InputError(
-                f"{where}, {place}, has two columns for one thing, among {', '.join(row)}. "
+                f"{where}, {place}, has two columns for one thing, among {short_list(twins)}. "
                 "Choose one with columns=."
             )
         if (clean := _spans(renamed.get("clean"))) and (corrupt := _spans(renamed.get("corrupt"))):
