@@ -10,6 +10,7 @@ from pathlib import Path
 import nbformat
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import sparse_circuits as sc
 import tiny
@@ -70,33 +71,98 @@ def test_a_command_does_not_replace_its_own_input(folders, tmp_path, capsys):
     assert contents(tmp_path) == before
 
 
-def test_an_edited_table_is_not_replaced(result, tmp_path):
-    study = sc.Study("mine", {"out": str(tmp_path)})
-    study.publish(sc.plot(result), result)
-    (tmp_path / "mine.csv").write_text("my notes")
-    with pytest.raises(sc.InputError, match=r"mine\.csv would be replaced"):
-        study.publish(sc.plot(result), result)
+def publish_mine(out, text="ours"):
+    """Publish a small figure with two further files."""
+    study = sc.Study("mine", {"out": str(out)})
+    for suffix in ("prompts.csv", "dense.json"):
+        study.path(suffix).write_text(text)
+    study.publish(Figure(figsize=(1, 1)), pd.DataFrame({"text": [text]}), text=text)
+
+
+def annotate(path):
+    if path.name == "mine.json":
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"note": "mine"}))
+    else:
+        path.write_bytes(path.read_bytes() + b"my notes")
+
+
+@pytest.mark.parametrize("suffix", ["png", "pdf", "csv", "json", "prompts.csv", "dense.json"])
+def test_an_edited_file_is_refused_before_the_work_and_after_it(tmp_path, suffix):
+    publish_mine(tmp_path)
+    started = sc.Study("mine", {"out": str(tmp_path)})
+    annotate(tmp_path / f"mine.{suffix}")
+    before, message = contents(tmp_path), f"mine.{suffix} would be replaced"
+    with pytest.raises(sc.InputError, match=message):
+        sc.Study("mine", {"out": str(tmp_path)})
+    with pytest.raises(sc.InputError, match=message) as refusal:
+        started.publish(Figure(), pd.DataFrame({"a": [1]}))
+    assert contents(tmp_path) == before
+
+    for name in str(refusal.value).split("move away ")[1].rstrip(".").split(", "):
+        (tmp_path / name).unlink()
+    started.publish(Figure(), pd.DataFrame({"a": [1]}))  # the way out works
+
+
+def test_an_unlisted_file_is_not_replaced_by_a_further_one(tmp_path):
+    sc.Study("mine", {"out": str(tmp_path)}).publish(Figure(), pd.DataFrame({"a": [1]}))
+    (tmp_path / "mine.dense.json").write_text("my own")
+    with pytest.raises(sc.InputError, match=r"mine\.dense\.json would be replaced"):
+        publish_mine(tmp_path)
+    assert (tmp_path / "mine.dense.json").read_text() == "my own"
+
+
+def test_an_unedited_set_is_replaced_with_its_modes_unless_it_is_read_only(tmp_path):
+    publish_mine(tmp_path, "é 日本 \r")
+    (tmp_path / "mine.csv").chmod(0o600)
+    publish_mine(tmp_path, "later")
+    assert len(list(tmp_path.iterdir())) == 6
+    assert (tmp_path / "mine.dense.json").read_text() == "later"
+    assert (tmp_path / "mine.csv").stat().st_mode & 0o777 == 0o600
+    (tmp_path / "mine.pdf").chmod(0o444)
+    with pytest.raises(sc.InputError, match="read-only"):
+        sc.Study("mine", {"out": str(tmp_path)})
+
+
+def test_a_record_with_no_checksum_of_its_own_is_kept(tmp_path):
+    publish_mine(tmp_path)
+    record = json.loads((tmp_path / "mine.json").read_text())
+    del record["sha256"]
+    (tmp_path / "mine.json").write_text(text := json.dumps(record | {"note": "mine"}))
+    publish_mine(tmp_path, "later")
+    assert contents(tmp_path / "mine-earlier-1") == {"mine.json": text.encode()}
+    assert (tmp_path / "mine.dense.json").read_text() == "later"
+
+
+def test_trace_does_not_replace_a_picture_beside_its_record(planted, tmp_path, capsys):
+    command = ["trace", planted, *PAIR, "--out", str(tmp_path)]
+    assert main(command) == 0
+    (tmp_path / "trace.png").write_text("my own")
+    before = contents(tmp_path)
+    assert main(command) == 2
+    assert "trace.png would be replaced" in capsys.readouterr().err
+    assert contents(tmp_path) == before
 
 
 def test_a_new_figure_replaces_the_whole_of_an_earlier_one(folders, result, tmp_path):
     study = sc.Study("explained_effect", {"out": str(tmp_path)})
-    for suffix in ("same.txt", "edited.txt"):
+    for suffix in ("a.txt", "b.txt"):
         study.path(suffix).write_text("ours")
     for _ in range(2):
         study.publish(sc.plot(result), result)
     assert len(contents(tmp_path)) == len(list(tmp_path.iterdir())) == 7
-    (tmp_path / "explained_effect.edited.txt").write_text("edited")
     (tmp_path / "explained_effect.notes").write_text("mine")
     assert compare(folders, "--out", str(tmp_path)) == 0
     assert set(contents(tmp_path)) == FIGURE | {"explained_effect.notes"}
-    kept = contents(tmp_path / "explained_effect-earlier-1")
-    assert kept == {"explained_effect.edited.txt": b"edited"}
 
 
 def test_a_released_figure_is_replaced_whole_too(folders, tmp_path):
     out = shutil.copytree(tiny.ROOT / "tests" / "released" / "v1" / "figure", tmp_path / "out")
+    (out / "explained_effect.png").write_text("perhaps edited")
+    unknown = contents(out)
+    del unknown["explained_effect.csv"]  # the only file that version 1 has a checksum of
     assert compare(folders, "--out", str(out)) == 0
     assert set(contents(out)) == FIGURE
+    assert contents(out / "explained_effect-earlier-1") == unknown
 
 
 @pytest.mark.parametrize("failing", [0, 3, 7, 9])
@@ -142,7 +208,7 @@ def test_every_parameter_that_a_user_sets_is_used(tmp_path, capsys):
     command += ["--out", str(tmp_path / "o{v1}"), "-p", "layer", "-1", "-p", "level", "0.5"]
     assert main([*command, "-p", "text", "z = 3"]) == 0
     assert "USED -1 0.5 z = 3" in capsys.readouterr().err
-    assert set(contents(tmp_path / "o{v1}")) == {"own.ipynb", "own.html"}
+    assert set(contents(tmp_path / "o{v1}")) == {"own.ipynb", "own.html", "own.executed.json"}
 
 
 def test_parameters_are_read_without_being_run(tmp_path, capsys):
@@ -157,7 +223,31 @@ def test_a_users_notebook_is_not_replaced_by_an_executed_copy(tmp_path, capsys):
     (tmp_path / "copy").mkdir()
     path = notebook(tmp_path / "copy" / "explained_effect.ipynb", "n = 2")
     assert main(["figures", path, "--out", str(tmp_path)]) == 2
-    assert "would replace" in capsys.readouterr().err
+    assert "explained_effect.ipynb would be replaced" in capsys.readouterr().err
+
+
+def test_an_executed_copy_is_replaced_until_it_is_edited(tmp_path, capsys):
+    out = tmp_path / "out"
+    body = "open(out + '/own.json', 'a').write('run ')"  # the notebook's own use of that name
+    own = notebook(tmp_path / "own.ipynb", "out = ''", body=body)
+    for _ in range(2):
+        assert main(["figures", own, "--out", str(out)]) == 0
+    annotate(out / "own.ipynb")
+    before = contents(out)
+    first = notebook(tmp_path / "first.ipynb", "out = ''")
+    assert main(["figures", first, own, "--out", str(out)]) == 2
+    assert "own.ipynb would be replaced" in capsys.readouterr().err
+    assert contents(out) == before
+    assert before["own.json"] == b"run run "
+
+
+def test_each_failed_copy_is_kept(tmp_path):
+    own = notebook(tmp_path / "own.ipynb", "out = ''", body="1 / 0")
+    (earlier := tmp_path / "out" / "own-failed-1").mkdir(parents=True)
+    (earlier / "own.ipynb").write_text("my debugging")
+    assert main(["figures", own, "--out", str(tmp_path / "out")]) == 1
+    assert contents(earlier) == {"own.ipynb": b"my debugging"}
+    assert "ZeroDivisionError" in (tmp_path / "out" / "own-failed-2" / "own.ipynb").read_text()
 
 
 @pytest.mark.parametrize("annotations", [{}, {"__annotations__": {"n": int}}])

@@ -20,8 +20,9 @@ from nbclient.exceptions import DeadKernelError
 from nbconvert import HTMLExporter
 
 from ..models.sources import fetch_weights, located, outline, resolve
+from ..support import sets
 from ..support.errors import InputError, NotebookError
-from ..support.files import DATA, PENDING, STAGING, read_bytes, read_json, writable_folder
+from ..support.files import DATA, PENDING, STAGING, new_folder, read_json, writable_folder
 from ..support.runtime import (
     check_room,
     device_name,
@@ -37,7 +38,7 @@ from ..train.memory import Size, training_bytes, without_weights
 from ..train.recipe import make_recipe
 from ..train.sparsify import read_stages, training_flops
 from .plan import notebook_path, read_notebook
-from .publish import figure_sets, read_record
+from .publish import check_free
 
 EFFICIENCY = 0.7  # the assumed share of the device's matrix-multiply rate
 WORKSPACE = 2**30  # bytes for activations, beyond the weights
@@ -114,7 +115,12 @@ def describe_plan(planned: Mapping[str, Mapping[str, Any]]) -> str:
 
 
 def check_feasible(planned: Mapping[str, Mapping[str, Any]]) -> None:
-    """Refuse a plan with a missing model, or one that cannot fit, before anything starts."""
+    """Refuse a plan before it starts, if files are in its way or it lacks a model or memory."""
+    for name, parameters in planned.items():
+        out = writable_folder(parameters["out"])
+        _check_output(notebook_path(name), out)
+        if not name.endswith(".ipynb"):  # a shipped notebook publishes a figure of its own name
+            check_free(out, name)
     table, advice = jobs(planned)
     if advice:
         raise InputError(advice[0])
@@ -153,26 +159,22 @@ def _tidy(notebook: Any) -> None:
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
 
 
-def _check_free(source: Path, out: Path) -> None:
-    """Refuse to replace a notebook or its page, unless they are an earlier executed copy."""
-    copy, page = out / source.name, out / f"{source.stem}.html"
-    is_source = copy.resolve() == source.resolve()
-    is_executed = copy.is_file() and b'"injected-parameters"' in read_bytes(copy)
-    has_record = read_record(out / f"{source.stem}.json") is not None
-    if is_source or (copy.exists() and not is_executed):
-        raise InputError(f"The executed copy would replace {copy}. Choose another --out.")
-    if page.exists() and not (is_executed or has_record):
-        raise InputError(f"The executed copy's page would replace {page}. Choose another --out.")
+def _check_output(source: Path, out: Path) -> None:
+    """Refuse now if the executed copy of `source`, or an earlier run's file, cannot be replaced."""
+    copies = [source.name, f"{source.stem}.html"]
+    has_figure = sets.read_record(out / f"{source.stem}.json") is not None
+    record_name = f"{source.stem}.json" if has_figure else f"{source.stem}{sets.EXECUTED}"
+    sets.check_set(out, record_name, copies)
 
 
 def execute(name: str, parameters: dict[str, Any]) -> None:
     """Run a notebook, and keep its files, its executed copy and its HTML in `out`."""
     source, out = notebook_path(name), writable_folder(parameters["out"])
-    _check_free(source, out)
-    name, failed = source.stem, out / f"{source.stem}.failed.ipynb"
+    _check_output(source, out)
+    name = source.stem
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     say(f"Running {source.name}")
-    with figure_sets(out) as staging:
+    with sets.replacing(out, name) as staging:
         executed = staging / source.name
         try:
             notebook = papermill.execute_notebook(
@@ -190,7 +192,7 @@ def execute(name: str, parameters: dict[str, Any]) -> None:
         except papermill.PapermillExecutionError as error:
             if error.ename == InputError.__name__:
                 raise InputError(error.evalue) from None
-            executed.replace(failed)
+            failed = executed.replace(new_folder(out, f"{name}-failed") / source.name)
             raise NotebookError(
                 f"{name} failed in cell {error.exec_count}: {error.ename}: {error.evalue}\n"
                 f"The traceback is in {failed}. Earlier figures are untouched."
@@ -209,5 +211,4 @@ def execute(name: str, parameters: dict[str, Any]) -> None:
         if not (page := executed.with_suffix(".html")).exists():  # the notebook may have its own
             text, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": name}})
             page.write_text(text, "utf-8")
-    failed.unlink(missing_ok=True)
     say(f"Wrote {out / name}.*")
