@@ -144,3 +144,29 @@ def test_two_relation_tables_have_a_row_each():
     tables = [sc.relation_scores(tiny.load(family), "copy-names") for family in ("gpt2", "llama")]
     titles = [ax.get_title() for ax in sc.plot(tables).axes if ax.get_title()]
     assert titles == ["gpt2 copy-names"] * 2 + ["llama copy-names"] * 2
+
+
+def made_up_comparison(prompts):
+    """Return two noisy curves over 144 heads."""
+    x, rng, curves = np.arange(145), np.random.default_rng(0), []
+    for name, scale in (("dense", 30), ("sparse", 18)):
+        values = 1 - np.exp(-x / (scale * rng.lognormal(0, 0.6, (prompts, 1))))
+        curves.append(Curve(name, "heads", x, values / values[:, -1:], np.arange(prompts), prompts))
+    return Comparison("IOI", *curves)
+
+
+@pytest.mark.parametrize("count", [0, 4])
+def test_a_ratio_has_its_interval_beside_it(count):
+    result = made_up_comparison(24)
+    figure = sc.plot([result] * count or result)
+    figure.draw_without_rendering()
+    (low, high), (dense, sparse) = result.interval, result.counts
+    expected = [f"{dense / sparse:.1f}x", f"95%: {low:.2f} to {high:.2f}", f"{dense} / {sparse}"]
+    for ax in figure.axes:
+        assert [text.get_text() for text in ax.texts] == expected
+        for text in ax.texts:
+            assert all(ax.bbox.contains(*corner) for corner in text.get_window_extent().corners())
+
+
+def test_a_ratio_of_too_few_prompts_says_that_it_has_no_interval():
+    assert sc.plot(made_up_comparison(5)).axes[0].texts[1].get_text() == "no interval"

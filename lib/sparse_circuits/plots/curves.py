@@ -32,6 +32,10 @@ from .style import (
 
 # The sparse curve is the lighter one and carries dots, so the two differ without colour.
 DOTTED: dict[str, Any] = {"marker": "o", "markersize": 5.5, "markevery": 0.09}
+POINTS_PER_INCH = 72
+CHARACTER_WIDTH = 0.6  # of an average character, as a share of the font's size
+OVERHANG = 0.02  # the share of a panel's height by which a label may rise above it
+LABEL_HEIGHT = 42  # of the three lines that label a ratio, in points
 
 
 def draw_curve(
@@ -81,6 +85,9 @@ def _clear_place(ax: Axes, segment: Line2D, width: float, height: float) -> tupl
         ((left + right - width) / 2, below),
         (left - width, above),
         (left - width, below),
+        (1 - width, below),
+        (1 - width, below - height / 2),
+        (1 - width, below - height),
     ]
     curves = [to_axes(line.get_xydata()).T for line in ax.lines if line is not segment]
 
@@ -88,22 +95,38 @@ def _clear_place(ax: Axes, segment: Line2D, width: float, height: float) -> tupl
         x, y = place
         across = np.linspace(x, x + width, 50)
         heights = np.array([np.interp(across, *curve) for curve in curves]) - y
-        return x < 0 or x + width > 1, int(((heights > 0) & (heights < height - 0.03)).sum())
+        return x < 0 or x > 1 - width or y + height > 1 + OVERHANG, int(
+            ((heights > 0) & (heights < height - 0.03)).sum()
+        )
 
     return min(places, key=clashes)
 
 
+def _interval_text(result: Comparison[Any]) -> str:
+    """Return the ratio's 95% interval as a short line, or say that it has none."""
+    low, high = result.interval
+    if np.isnan([low, high]).any():
+        return "no interval"
+    decimals = 2 if high < 10 else 1
+    return f"95%: {low:.{decimals}f} to {high:.{decimals}f}"
+
+
 def _join(result: Comparison[Any], ax: Axes) -> None:
-    """The dashed segment between the curves, labelled with the ratio and the two counts."""
+    """Draw the dashed segment between the curves, with the ratio, its interval and the counts."""
     ax.autoscale_view()
     dense, sparse = result.counts
     (segment,) = ax.plot(
         [sparse, dense], [result.threshold] * 2, "k--", marker="|", markersize=9, linewidth=1.4
     )
-    ratio, counts = f"{result.ratio:.1f}x", f"{dense:,} / {sparse:,}"
-    points = np.array([max(10 * len(ratio), 6 * len(counts)), 30])
-    place = _clear_place(ax, segment, *(points * ax.figure.dpi / 72 / ax.bbox.size))
-    for text, rise, size, weight in ((ratio, 16, 15, "bold"), (counts, 3, 10, "normal")):
+    lines = [  # the text, its height above the label's corner and its size, both in points
+        (f"{result.ratio:.1f}x", 28, 15, "bold"),
+        (_interval_text(result), 15, 9, "normal"),
+        (f"{dense:,} / {sparse:,}", 3, 9, "normal"),
+    ]
+    width = max(CHARACTER_WIDTH * size * len(text) for text, _, size, _ in lines)
+    label_pixels = np.array([width, LABEL_HEIGHT]) * ax.figure.dpi / POINTS_PER_INCH
+    place = _clear_place(ax, segment, *(label_pixels / ax.bbox.size))
+    for text, rise, size, weight in lines:
         ax.annotate(
             text,
             place,
