@@ -1,6 +1,7 @@
-"""Shipped data, atomic writes, and reads that refuse a damaged or oversized file.
+"""Read and write text, JSON and tensors, and find the data that ships with the library.
 
-Tensors are stored as safetensors with a versioned JSON header. Nothing is ever pickled.
+A read refuses a file that is damaged or oversized. A write is atomic, as `atomic.py` describes.
+Tensors are stored as safetensors with a versioned JSON header, and nothing is ever pickled.
 """
 
 import codecs
@@ -26,14 +27,19 @@ from .atomic import write_bytes
 from .checks import PathLike
 from .errors import InputError, warn
 
-MAX_BYTES = 256 * 2**20
-MAX_DEPTH = 32
+MAX_BYTES = 256 * 2**20  # the largest file that is read whole
+MAX_DEPTH = 32  # how deeply JSON may be nested
+TENSORS_VERSION = 1
+
 ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be"]
-# No Western text has these in Windows-1252: UTF-8's accents and quotes, or a word of accents only.
+# Prompts can look like noise, so we allow far more of it than charset-normalizer would.
+NOISE_ALLOWED = 10
+# These bytes show that a file is not really Windows-1252. They are UTF-8's accents and quotes, or
+# five accented letters in a row, which no Western word has.
 MISREAD = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80|[\xc0-\xff]{5}")
 
-# Names a folder that takes a notebook's files in place of its `out`. The notebook runner moves
-# them to `out` once the last cell has succeeded.
+# The notebook runner sets this environment variable to a folder that takes a notebook's files in
+# place of its `out`. It moves them to `out` once the last cell has succeeded.
 STAGING = "SPARSE_CIRCUITS_STAGING"
 PENDING = ".pending"  # ends the name of a folder whose files wait for their figure
 
@@ -45,19 +51,24 @@ NOTEBOOKS = _ROOT / "notebooks"
 
 
 def checksum(path: Path) -> str:
+    """Return the SHA-256 of a file's bytes, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_text(path: PathLike, text: str) -> None:
+    """Write `text` as UTF-8, atomically."""
     write_bytes(path, text.encode())
 
 
 def write_json(path: PathLike, value: Any, indent: int | None = 1) -> None:
-    write_text(path, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n")
+    """Write `value` as standard JSON, which has no NaN or infinity."""
+    text = json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False)
+    write_text(path, text + "\n")
 
 
 def read_bytes(path: PathLike) -> bytes:
+    """Return a file's bytes. Refuse a file that cannot be read, or is over `MAX_BYTES`."""
     file = Path(path).expanduser()
     try:
         if file.stat().st_size > MAX_BYTES:
@@ -68,10 +79,12 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 def read_text(path: PathLike) -> str:
-    """A user's UTF-8, UTF-16 or Windows-1252 file, with `\\n` for every kind of line end."""
+    """Read a UTF-8, UTF-16 or Windows-1252 file, and turn each line end into a newline."""
     raw = read_bytes(path).removeprefix(codecs.BOM_UTF8)
-    # Prompts can look like noise, so the threshold is one at which none is rejected for that.
-    best = from_bytes(raw, cp_isolation=ENCODINGS, threshold=10, preemptive_behaviour=False).best()
+    guesses = from_bytes(
+        raw, cp_isolation=ENCODINGS, threshold=NOISE_ALLOWED, preemptive_behaviour=False
+    )
+    best = guesses.best()
     if best is None or "\0" in str(best):
         raise InputError(f"{path} is not a text file. Save it as UTF-8 text.")
     if best.encoding == "cp1252":
@@ -81,42 +94,60 @@ def read_text(path: PathLike) -> str:
     return io.TextIOWrapper(io.BytesIO(raw), best.encoding).read()
 
 
+def _is_too_deep(value: Any) -> bool:
+    """Return whether a JSON value is nested more than `MAX_DEPTH` levels deep."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        children: list[Any] = []
+        for parent in level:
+            if isinstance(parent, dict):
+                children.extend(parent.values())
+            elif isinstance(parent, list):
+                children.extend(parent)
+        level = children
+    return bool(level)
+
+
 def json_values(text: str, where: object) -> Iterator[tuple[int, Any]]:
-    """Each JSON value in `text`, with the line on which it starts."""
+    """Yield each JSON value in `text`, after the number of the line on which it starts.
+
+    `where` names the text in a refusal.
+    """
     too_deep = InputError(f"{where} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-    decoder, next_value = json.JSONDecoder(strict=False), re.compile(r"\S")
-    line, start, end = 1, 0, 0
-    while found := next_value.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+    decoder = json.JSONDecoder(strict=False)
+    not_a_space = re.compile(r"\S")
+    line = 1
+    start = end = 0  # where the latest value stands in the text
+    while found := not_a_space.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except RecursionError:
             raise too_deep from None
         except ValueError as error:
             raise InputError(f"{where} is cut off or is not valid JSON: {error}.") from None
-        level = [value]
-        for _ in range(MAX_DEPTH + 1):
-            nested = (v for v in level if type(v) in (dict, list))
-            level = [child for v in nested for child in (v.values() if type(v) is dict else v)]
-        if level:
+        if _is_too_deep(value):
             raise too_deep
         yield line, value
 
 
 def parse_json(text: str, where: object) -> Any:
+    """Return the one JSON value that `text` must hold. `where` names it in a refusal."""
     values = list(itertools.islice(json_values(text, where), 2))
     if len(values) != 1:
         raise InputError(f"{where} is cut off or is not valid JSON: it must hold one value.")
-    return values[0][1]
+    _, value = values[0]
+    return value
 
 
 def read_json(path: PathLike) -> Any:
-    """A JSON file that a user may have edited."""
+    """Read a JSON file that a user may have edited."""
     return parse_json(read_text(path), path)
 
 
 def read_data(name: str) -> Any:
-    """One of the shipped JSON files."""
+    """Read one of the JSON files that ship with the library."""
     return json.loads((DATA / name).read_text("utf-8"))
 
 
@@ -134,17 +165,17 @@ def check_version(record: Any, newest: int, where: object) -> None:
         )
 
 
-TENSORS_VERSION = 1
-
-
 def _digest(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Return one checksum of the bytes of all `tensors`."""
     digest = hashlib.sha256()
-    for name in sorted(name for name in tensors if tensors[name].numel()):
-        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    for name in sorted(tensors):
+        if tensors[name].numel():  # an empty tensor cannot be viewed as bytes
+            digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 def write_tensors(path: PathLike, tensors: Mapping[str, torch.Tensor], **header: Any) -> None:
+    """Write `tensors` with a JSON header, which holds a version, a checksum and `header`."""
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     header = {"version": TENSORS_VERSION, "sha256": _digest(stored), **header}
     write_bytes(path, save(stored, {"sparse_circuits": json.dumps(header)}))
@@ -153,14 +184,20 @@ def write_tensors(path: PathLike, tensors: Mapping[str, torch.Tensor], **header:
 def read_tensors(
     path: PathLike, way_out: str = "Copy it again."
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """Return the tensors and the header that `write_tensors` stored.
+
+    If the file is missing or damaged, the refusal ends with the sentence `way_out`.
+    """
     try:
         with safe_open(path, "pt") as file:
-            header = parse_json((file.metadata() or {}).get("sparse_circuits", "{}"), path)
+            metadata = file.metadata() or {}
+            header = parse_json(metadata.get("sparse_circuits", "{}"), path)
             check_version(header, TENSORS_VERSION, path)
-            # Copies, because Windows cannot replace a file while a tensor maps it.
+            # We take copies, because Windows cannot replace a file while a tensor maps it.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is missing or cut off ({error}). {way_out}") from error
-    if "sha256" in header and header["sha256"] != _digest(tensors):  # the first release has none
+    # Files of the first release have no checksum.
+    if "sha256" in header and header["sha256"] != _digest(tensors):
         raise InputError(f"{path} is damaged: its contents have changed. {way_out}")
     return tensors, header

@@ -1,4 +1,4 @@
-"""Users' tables and running text, as people save them or give them in memory.
+"""Read users' tables, as people save them or give them in memory, and write our own.
 
 A table may be CSV, TSV, Excel, Parquet, JSON or JSONL. Cells of a text table stay text, so "None"
 is a name and "05" keeps its zero.
@@ -10,9 +10,8 @@ import io
 import itertools
 import os
 import re
-import unicodedata
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,31 +19,39 @@ import pandas as pd
 
 from .checks import PathLike
 from .errors import InputError
-from .files import DATA, MAX_BYTES, json_values, read_bytes, read_text, write_text
-from .runtime import say
+from .files import MAX_BYTES, json_values, read_bytes, read_text, write_text
+from .texts import LONG_EVALUATION as LONG_EVALUATION
+from .texts import read_texts as read_texts
+from .texts import tidy as tidy
 
 MAX_ROWS = 200_000
-HEADER_SEARCH = 30  # lines in which a header is looked for, below any title
-SPARE_CELLS = 64  # that a row may have beyond its header, so long as they are empty
+HEADER_SEARCH = 30  # how many lines are searched for the header, which may stand below a title
+SPARE_CELLS = 64  # how many empty cells a row may have beyond its header
+DELIMITERS = ",;\t|"
+FORMULA_STARTS = ("=", "+", "-", "@")  # a spreadsheet runs a cell that starts with one of these
 SHOWN_NAMES = 12  # how many column names a refusal lists
 SHOWN_NAME_LENGTH = 40  # how many characters of each name it shows
 
-Row = tuple[str, dict[str, Any]]  # where it stands, and its cells by normalised column name
-Records = Iterable[tuple[str, Any]]  # where each stands, and what it holds
-IsHeader = Callable[[Sequence[str]], bool]
+# A place is text for a refusal, such as "line 4" or "row 2".
+Row = tuple[str, dict[str, Any]]  # a place, and its cells by normalised column name
+Records = Iterable[tuple[str, Any]]  # each place, and what the source holds there
+IsHeader = Callable[[Sequence[str]], bool]  # says whether these column names are the wanted ones
 
 
 @functools.lru_cache(1024)
 def column_key(name: object) -> str:
-    """`Wrong Answer`, `wrongAnswer` and `wrong-answer` are all `wrong_answer`."""
+    """Normalise a name, so that `Wrong Answer` and `wrongAnswer` both become `wrong_answer`."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name).strip("\ufeff"))
     return re.sub(r"[\s_-]+", "_", text.strip()).lower()
 
 
 def is_blank(cell: Any) -> bool:
+    """Return whether a cell is missing, is empty, or holds only spaces."""
     if isinstance(cell, str):
         return not cell.strip(" \t\u00a0")
-    return len(cell) == 0 if hasattr(cell, "__len__") else bool(pd.isna(cell))
+    if hasattr(cell, "__len__"):
+        return len(cell) == 0
+    return bool(pd.isna(cell))
 
 
 def _check_count(rows: int, where: object) -> None:
@@ -53,11 +60,12 @@ def _check_count(rows: int, where: object) -> None:
 
 
 def _under_header(cells: pd.DataFrame, places: Iterable[str], where: object) -> Records:
-    """The rows of a table whose first row is its header."""
+    """Yield the rows of a table whose first row is its header."""
     header, *rows = cells.dropna(axis=1, how="all").fillna("").to_numpy(object).tolist()
     width = int(cells.iloc[0].notna().sum())
     for place, row in zip(itertools.islice(places, 1, None), rows, strict=False):
-        if beyond := [at for at in range(width, len(row)) if not is_blank(row[at])]:
+        beyond = [column for column in range(width, len(row)) if not is_blank(row[column])]
+        if beyond:
             raise InputError(
                 f"{where}, {place}, has {beyond[-1] + 1} cells and its header {width}. Put double "
                 "quotes around text that contains the delimiter."
@@ -66,16 +74,31 @@ def _under_header(cells: pd.DataFrame, places: Iterable[str], where: object) -> 
             yield place, zip(header, row, strict=True)
 
 
+def _dialect(line: str) -> tuple[str, bool]:
+    """Return the likeliest delimiter of a header line, and whether a space follows it."""
+    delimiter = max(DELIMITERS, key=line.count)
+    return delimiter, f"{delimiter} " in line
+
+
+def _find_header(lines: Sequence[str], is_header: IsHeader) -> tuple[int, list[str]] | None:
+    """Return the index and the cells of the first line that is the wanted header, if any is."""
+    for index, line in enumerate(lines):
+        delimiter, has_spaces = _dialect(line)
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=has_spaces), [])
+        if is_header([column_key(cell) for cell in cells]):
+            return index, cells
+    return None
+
+
 def _delimited(text: str, where: object, is_header: IsHeader, wanted: str) -> Records:
+    """Read the rows of CSV or TSV text."""
     lines = text.split("\n", HEADER_SEARCH)
     try:
-        for skipped, line in enumerate(lines[:HEADER_SEARCH]):  # noqa: B007
-            delimiter = max(",;\t|", key=line.count)
-            dialect: Any = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
-            if is_header([*map(column_key, header := next(csv.reader([line], **dialect), []))]):
-                break
-        else:
+        found = _find_header(lines[:HEADER_SEARCH], is_header)
+        if found is None:
             raise InputError(f"{where} starts {text[:80]!r}, and has no header with {wanted}")
+        skipped, header = found
+        delimiter, has_spaces = _dialect(lines[skipped])
         cells = pd.read_csv(
             io.StringIO("\n".join(lines[skipped:])),
             engine="python",  # the only one that refuses a stray quote
@@ -84,23 +107,32 @@ def _delimited(text: str, where: object, is_header: IsHeader, wanted: str) -> Re
             dtype=object,
             keep_default_na=False,
             skip_blank_lines=False,
-            **dialect,
+            delimiter=delimiter,
+            skipinitialspace=has_spaces,
         )
     except (csv.Error, pd.errors.ParserError) as error:
         raise InputError(
             f"{where} cannot be read as a table ({error}). Check its double quotes, and that the "
             "file is not cut off."
         ) from None
+    # A quoted cell may span lines, so we count each row's lines to know where the next starts.
     heights = ("".join(filter(None, row)).count("\n") + 1 for row in cells.to_numpy())
     starts = itertools.accumulate(heights, initial=skipped + 1)
     return _under_header(cells, (f"line {start}" for start in starts), where)
 
 
 def _workbook(file: io.BytesIO, where: object, is_header: IsHeader, wanted: str) -> Records:
+    """Read the rows of the one Excel sheet that has the wanted header."""
     if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_BYTES:
         raise InputError(f"{where} unpacks to over the limit of {MAX_BYTES >> 20} MiB. Split it.")
-    options = {"header": None, "dtype": object, "keep_default_na": False}
-    sheets = pd.read_excel(file, None, nrows=HEADER_SEARCH + MAX_ROWS + 1, **options)
+    sheets = pd.read_excel(
+        file,
+        sheet_name=None,
+        nrows=HEADER_SEARCH + MAX_ROWS + 1,
+        header=None,
+        dtype=object,
+        keep_default_na=False,
+    )
     found = {}
     for name, cells in sheets.items():
         top = cells.head(HEADER_SEARCH).iterrows()
@@ -113,21 +145,29 @@ def _workbook(file: io.BytesIO, where: object, is_header: IsHeader, wanted: str)
     return _under_header(cells, (f"row {at + 1}" for at in cells.index), where)
 
 
+def _rows_of_object(value: Mapping[Any, Any]) -> list[Any]:
+    """Return an object's list "prompts", or its only list of objects, or else itself as a row."""
+    lists = {column_key(name): item for name, item in value.items() if isinstance(item, list)}
+    if "prompts" in lists:
+        return lists["prompts"]
+    tables = [items for items in lists.values() if items and isinstance(items[0], Mapping)]
+    return tables[0] if len(tables) == 1 else [value]
+
+
 def _records(value: Any, where: object) -> Records:
+    """Number the rows of a table in memory: a DataFrame, a JSON object, or a list."""
     if isinstance(value, pd.DataFrame):
-        value = [
-            zip(value.columns, row, strict=True) for row in value[: MAX_ROWS + 1].to_numpy(object)
-        ]
+        rows = value[: MAX_ROWS + 1].to_numpy(object)
+        value = [zip(value.columns, row, strict=True) for row in rows]
     if isinstance(value, Mapping):
-        lists = {column_key(k): v for k, v in value.items() if isinstance(v, list)}
-        nested = [v for v in lists.values() if v and isinstance(v[0], Mapping)]
-        value = lists.get("prompts", nested[0] if len(nested) == 1 else [value])
+        value = _rows_of_object(value)
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise InputError(f"{where} holds no rows. Give a list of objects, one for each row.")
     return ((f"row {number}", record) for number, record in enumerate(value, 1))
 
 
 def _binary(path: Path, is_header: IsHeader, wanted: str) -> Records:
+    """Read the rows of an Excel or Parquet file."""
     file = io.BytesIO(read_bytes(path))
     try:
         if path.suffix.lower() == ".xlsx":
@@ -143,12 +183,16 @@ def _binary(path: Path, is_header: IsHeader, wanted: str) -> Records:
 
 
 def _file(path: Path, is_header: IsHeader, wanted: str) -> Records:
+    """Read the rows of a file, whose format is told from its suffix or its first character."""
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".parquet"):
         return _binary(path, is_header, wanted)
     text = read_text(path)
-    if suffix in (".csv", ".tsv") or not (".json" in suffix or re.match(r"\s*[\[{]", text)):
+    seems_json = ".json" in suffix or re.match(r"\s*[\[{]", text)
+    if suffix in (".csv", ".tsv") or not seems_json:
         return _delimited(text, path, is_header, wanted)
+
+    # A single value is the whole table, unless it is the only row of a JSONL file.
     values = list(itertools.islice(json_values(text, path), MAX_ROWS + 1))
     is_row = suffix in (".jsonl", ".ndjson") and values and isinstance(values[0][1], dict)
     if len(values) == 1 and not is_row:
@@ -156,12 +200,28 @@ def _file(path: Path, is_header: IsHeader, wanted: str) -> Records:
     return [(f"line {line}", value) for line, value in values]
 
 
+def _filled_cells(record: Any, where: object) -> dict[str, Any]:
+    """Return the cells of a row that are not blank, under their normalised column names."""
+    row: dict[str, Any] = {}
+    named_cells = record.items() if isinstance(record, Mapping) else record
+    for name, cell in named_cells:
+        key = column_key(name)
+        if not key or is_blank(cell):
+            continue
+        if key in row:
+            raise InputError(f"{where} has two columns named {key!r}. Rename one.")
+        row[key] = cell
+    return row
+
+
 def read_cells(
     source: Any, where: object, is_header: IsHeader, wanted: str, unnamed: Sequence[str] = ()
 ) -> list[Row]:
-    """The non-empty rows. `is_header` knows the header, and `wanted` describes it in a refusal.
+    """Return the rows of a file or a table in memory, without its blank cells and rows.
 
-    A row may be a plain list, if `unnamed` gives the names of exactly its cells.
+    `where` names the source in a refusal. `is_header` finds the header of a CSV file or a sheet,
+    and `wanted` describes that header in words. A row may be a plain list, if `unnamed` has a name
+    for each of its cells.
     """
     is_path = isinstance(source, str | os.PathLike)
     records = _file(Path(source), is_header, wanted) if is_path else _records(source, where)
@@ -173,13 +233,7 @@ def read_cells(
             record = zip(unnamed, record, strict=True)
         if not isinstance(record, Mapping | zip):
             raise InputError(f"{where}, {place}, is {record!r:.60}. Give an object with {wanted}")
-        row: dict[str, Any] = {}
-        for name, cell in record.items() if isinstance(record, Mapping) else record:
-            if (key := column_key(name)) and not is_blank(cell):
-                if key in row:
-                    raise InputError(f"{where} has two columns named {key!r}. Rename one.")
-                row[key] = cell
-        if row:
+        if row := _filled_cells(record, where):
             rows.append((place, row))
     if not rows:
         raise InputError(f"{where} has no rows. Give at least one, with {wanted}")
@@ -224,10 +278,10 @@ def read_table(
 
 
 def write_table(path: PathLike, frame: pd.DataFrame) -> None:
-    """Write CSV in which no text cell can be taken for a spreadsheet formula."""
+    """Write CSV in which text stays text: it neither ends a row nor runs as a formula."""
 
     def as_text(cell: Any) -> Any:
-        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS)
         return "'" + cell if is_formula else cell
 
     safe = frame.map(as_text).rename(columns=as_text)
@@ -235,61 +289,3 @@ def write_table(path: PathLike, frame: pd.DataFrame) -> None:
     # with "\r\n", which then becomes "\n" wherever it is outside quotes.
     text = safe.to_csv(index=False, float_format="%.6g", lineterminator="\r\n")
     write_text(path, re.sub(r'("[^"]*")|\r\n', lambda match: match[1] or "\n", text))
-
-
-EVALUATION = DATA / "evaluation.jsonl"
-LONG_EVALUATION = DATA / "evaluation_long.jsonl"
-
-
-def tidy(text: str) -> str:
-    """Undo what editors do unseen: accents split from their letters, and no-break spaces."""
-    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
-
-
-def _passages(path: Path) -> Iterable[Any]:
-    text = read_text(path)
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        values = (
-            value if isinstance(value, list) else [value] for _, value in json_values(text, path)
-        )
-        return itertools.chain.from_iterable(values)
-    if path.suffix.lower() in (".json", ".csv", ".tsv"):
-        raise InputError(f"{path} would be read as prose. Give a .txt or a .jsonl file.")
-    text = re.sub(r"(?<![ \t])[ \t]+\n", "\n", text.strip())
-    paragraphs = re.split(r"\n{2,}", text)
-    passages = paragraphs if paragraphs[1:] else text.split("\n")
-    how = "between blank lines" if paragraphs[1:] else "one on each line"
-    lines = len(text.splitlines())
-    say(f"Read {len(passages):,} passages from the {lines:,} lines of {path}: {how}.")
-    return (passage.strip() for passage in passages)
-
-
-def read_texts(source: Iterable[Any] | PathLike | None) -> Iterator[str]:
-    """Non-empty passages, lazily. None stands for the shipped evaluation text.
-
-    A JSONL file has a string, or an object with "text", on each line. A text file has passages
-    between blank lines or, if it has no blank line, one on each line.
-    """
-    source = EVALUATION if source is None else source
-    if isinstance(source, str | os.PathLike):
-        if not os.path.exists(os.path.expanduser(source)):
-            raise InputError(
-                f"There is no file {str(source)[:80]!r}. Give the path of a text or JSONL file, "
-                "or a list of strings."
-            )
-        source = _passages(Path(source))
-    elif isinstance(source, pd.DataFrame | Mapping):
-        if "text" not in source:
-            raise InputError("A table of texts needs a column named text. Or give that column.")
-        source = [source["text"]] if isinstance(source["text"], str) else source["text"]
-    if not isinstance(source, Iterable):
-        raise InputError(f"{source!r:.60} is no text. Give a list of strings, or a file's path.")
-    for number, item in enumerate(source, 1):
-        text = item.get("text") if isinstance(item, Mapping) else item
-        if not isinstance(text, str):
-            raise InputError(
-                f'Text number {number} is neither a string nor an object with a "text" string: '
-                f"{item!r:.80}"
-            )
-        if text.strip():
-            yield tidy(text)

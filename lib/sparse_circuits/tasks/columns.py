@@ -1,4 +1,4 @@
-"""A user's table under our column names, and checks that its columns mean what we take them to."""
+"""Give a user's table our column names, and check that its token ids fit the model."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ from ..support.tables import (
 )
 from .answers import SIDES, as_list, whole_number
 
-# Our name for each column, then the names that other tools give it.
+# The keys are our names for the columns. The values add the names that other tools give them.
 COLUMNS = {
     "clean": ("clean",),
     "corrupt": ("corrupt", "corrupted"),
@@ -32,8 +32,10 @@ COLUMNS = {
     "wrong_answer_ids": ("wrong_answer_ids", "incorrect_idx"),
     "label": ("label",),
 }
-SAMPLE = 8  # rows on which ids without words are checked
-UNLIKELY = 1e-4  # of the top token's probability; such an answer is also below a uniform guess
+SAMPLE = 8  # how many rows are checked when answers are given only as token ids
+# An answer is wildly unlikely if its probability is under this share of the top token's, and also
+# under half of a uniform guess.
+UNLIKELY = 1e-4
 OURS = {alias: name for name, aliases in COLUMNS.items() for alias in aliases}
 WANTED = (
     "the columns clean and corrupt, and answer and wrong_answer (or correct_idx and "
@@ -42,37 +44,62 @@ WANTED = (
 
 
 def _nested(row: dict[str, Any], dotted: str) -> Any:
-    def inside(cell: Any, key: str) -> Any:
-        cells = cell.items() if isinstance(cell, Mapping) else ()
-        return next((value for name, value in cells if column_key(name) == key), None)
-
-    return row.get(dotted, functools.reduce(inside, dotted.split("."), row))
+    """Return the cell that a name such as `metadata.subject` leads to, or None."""
+    if dotted in row:
+        return row[dotted]
+    cell: Any = row
+    for key in dotted.split("."):
+        if not isinstance(cell, Mapping):
+            return None
+        cell = next((value for name, value in cell.items() if column_key(name) == key), None)
+    return cell
 
 
 def _spans(cell: Any) -> list[str] | None:
-    """The parts of a prompt that was stored as a list of texts."""
+    """Return the parts of a prompt that was stored as a list of texts, or else None."""
     parts = as_list(cell)
-    return parts if len(parts) > 1 and all(isinstance(part, str) for part in parts) else None
+    if len(parts) > 1 and all(isinstance(part, str) for part in parts):
+        return parts
+    return None
+
+
+def _our_names(mapped: Mapping[str, str]) -> dict[str, str]:
+    """Return our name for each name that a table may use, given those that the user `mapped`."""
+
+    # Mapping a column of answers sets aside the usual ones, whether they hold words or ids.
+    def meaning(name: str) -> str:
+        return name.replace("_ids", "s")
+
+    taken = {meaning(name) for name in mapped.values()}
+    unused = {alias: f"unused_{alias}" for alias, name in OURS.items() if meaning(name) in taken}
+    return {**OURS, **unused, **mapped}
 
 
 def read_rows(source: Any, where: str, columns: Mapping[str, str]) -> list[Row]:
+    """Return the rows of a task's table, under our column names.
+
+    `columns` maps our names to the user's, as in `{"clean": "prompt"}`. `where` names the table in
+    a refusal.
+    """
     for ours in columns:
         check_choice("key of columns=", ours, OURS)
     mapped = {column_key(theirs): OURS[ours] for ours, theirs in columns.items()}
-    taken = {name.replace("_ids", "s") for name in mapped.values()}  # ids and words displace
-    unused = {alias for alias, name in OURS.items() if name.replace("_ids", "s") in taken}
-    names = OURS | {alias: f"unused_{alias}" for alias in unused} | mapped
+    names = _our_names(mapped)
 
     def is_header(keys: Iterable[str]) -> bool:
         return {"clean", "corrupt"} <= {names.get(key) for key in keys}
 
+    # Read the table, and make a column of each nested field that the user has named.
     table = read_cells(source, where, is_header, WANTED)
     for _, row in table:
-        row |= {key: cell for key in mapped if not is_blank(cell := _nested(row, key))}
+        named = {key: _nested(row, key) for key in mapped}
+        row |= {key: cell for key, cell in named.items() if not is_blank(cell)}
     keys = column_names(table)
     if missing := mapped.keys() - keys:
         raise InputError(f"{where} has no column {min(missing)!r}. It has: {short_list(keys)}.")
     check_columns(table, where, is_header, WANTED)
+
+    # Rename the columns, and join any prompts that are stored in parts.
     rows, joined = [], []
     for place, row in table:
         renamed = {names.get(key, key): cell for key, cell in row.items()}
@@ -83,7 +110,8 @@ def read_rows(source: Any, where: str, columns: Mapping[str, str]) -> list[Row]:
                 f"{where}, {place}, has two columns for one thing, among {short_list(twins)}. "
                 "Choose one with columns=."
             )
-        if (clean := _spans(renamed.get("clean"))) and (corrupt := _spans(renamed.get("corrupt"))):
+        clean, corrupt = _spans(renamed.get("clean")), _spans(renamed.get("corrupt"))
+        if clean and corrupt:
             renamed |= {"clean": "".join(clean), "corrupt": "".join(corrupt)}
             joined.append(place)
         rows.append((place, renamed))
@@ -93,21 +121,26 @@ def read_rows(source: Any, where: str, columns: Mapping[str, str]) -> list[Row]:
 
 
 def column_hint(row: dict[str, Any]) -> str:
-    """A sentence on the columns of `row` that seem to hold its answers under other names."""
+    """Return a sentence on the columns of `row` that seem to hold its answers, or else ""."""
     spare = [key for key in row if key not in COLUMNS and re.search("answer|target|idx|_id", key)]
     if len(spare) < 2:
         return ""
     are_ids = all(whole_number(row[key]) is not None for key in spare[:2])
-    columns = dict(zip(SIDES.values() if are_ids else SIDES, spare, strict=False))
+    our_names = SIDES.values() if are_ids else SIDES.keys()
+    columns = dict(zip(our_names, spare, strict=False))
     return f" If its answers are in other columns, name them: columns={columns}."
 
 
 def check_ids(rows: list[Row], where: str, model: Model) -> None:
-    """One foreign id condemns every row: the others would fit the vocabulary only by accident."""
+    """Refuse a table with a token id that is outside the vocabulary, or is not its row's word.
+
+    One such id condemns every row, since the others could fit this model only by accident.
+    """
     vocab = model.vocab
 
     @functools.cache
     def spells(token: int, word: str) -> bool:
+        """Return whether `token` is `word`, or is how that word starts."""
         starts = (model.encode(text, bos=False)[:1] for text in (word, f" {word}"))
         return model.pieces([token])[0].strip() == word or [token] in starts
 
@@ -115,7 +148,9 @@ def check_ids(rows: list[Row], where: str, model: Model) -> None:
         for name, ids in SIDES.items():
             words = [str(word).strip() for word in as_list(row.get(name, []))]
             numbers = map(whole_number, as_list(row.get(ids, [])))
-            for token in (number for number in numbers if number is not None):
+            for token in numbers:
+                if token is None:
+                    continue
                 if not 0 <= token < vocab:
                     problem = f"is outside the vocabulary of {model.name} ({vocab:,} tokens)"
                 elif words and not any(spells(token, word) for word in words):
@@ -130,12 +165,19 @@ def check_ids(rows: list[Row], where: str, model: Model) -> None:
 
 
 def unlikely_ids(pairs: Sequence[Pair], where: str, model: Model) -> list[str]:
-    """Ids without words can only be checked by whether the model would ever say them."""
+    """Return a reason to doubt the answers' token ids, if the model would never say them.
+
+    This is the only check that is possible when a table gives ids without their words.
+    """
     margins = []
-    for pair in (pair for pair in pairs[:SAMPLE] if pair.answers):
-        log_probs = model.logits(pair.clean)[0, -1].log_softmax(0)
-        floor = min(-math.log(2 * model.vocab), float(log_probs.max()) + math.log(UNLIKELY))
-        margins.append(float(log_probs[[*pair.answers, *pair.wrong_answers]].max()) - floor)
+    for pair in pairs[:SAMPLE]:
+        if not pair.answers:
+            continue
+        log_probs = model.logits(pair.clean)[0, -1].log_softmax(0)  # [vocab]
+        half_uniform = -math.log(2 * model.vocab)
+        far_below_top = float(log_probs.max()) + math.log(UNLIKELY)
+        best_answer = float(log_probs[[*pair.answers, *pair.wrong_answers]].max())
+        margins.append(best_answer - min(half_uniform, far_below_top))
     if not margins or np.median(margins) >= 0:
         return []
     read = pairs[0].row["answers"] + pairs[0].row["wrong_answers"]
