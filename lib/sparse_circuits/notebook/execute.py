@@ -1,6 +1,7 @@
-"""Executing notebooks with papermill, so that a failure leaves earlier figures untouched.
+"""Execute notebooks with papermill, so that a failure leaves earlier figures untouched.
 
-What a plan will need is found beforehand, from model configurations alone.
+A plan maps each notebook's name to its parameters. What it will need is found before it starts,
+from the models' configurations alone.
 """
 
 import logging
@@ -37,34 +38,41 @@ from ..train.loop import Options
 from ..train.memory import Size, training_bytes, without_weights
 from ..train.recipe import make_recipe
 from ..train.sparsify import read_stages, training_flops
-from .plan import notebook_path, read_notebook
+from .plan import is_shipped, notebook_path, read_notebook
 from .publish import check_free
 
 EFFICIENCY = 0.7  # the assumed share of the device's matrix-multiply rate
-WORKSPACE = 2**30  # bytes for activations, beyond the weights
+GIB = 2**30
+WORKSPACE = GIB  # the bytes that activations need, beyond the weights
+
+Plan = Mapping[str, Mapping[str, Any]]
 
 
 def describe_training(dense: str, record: Mapping[str, Any], device: str, dtype: str) -> str:
-    """The estimated cost of the stages of a recipe, and whether they fit the device."""
-    size, chosen, options = Size.of(dense), pick_device(device), Options(**record["options"])
+    """Say what the stages of a recipe are estimated to cost, and whether they fit the device."""
+    size = Size.of(dense)
+    chosen = pick_device(device)
+    options = Options(**record["options"])
     recipes = [make_recipe(stage) for stage in record["stages"]]
     flops = sum(training_flops(size.blocks, size.unembedding, r, sampled=True) for r in recipes)
     config = without_weights(dense).config
     needed = max(training_bytes(config, r, options, pick_dtype(dtype)) for r in recipes)
-    seconds, free = flops / EFFICIENCY / matmul_flops(chosen), free_bytes(chosen)
+    seconds = flops / EFFICIENCY / matmul_flops(chosen)
+    free = free_bytes(chosen)
     said = (
         f"Training takes an estimated {flops:.1e} FLOP, or {duration(seconds)} at the float32 rate "
-        f"of {device_name(chosen)}. With {dtype} weights it needs about {needed / 2**30:.1f} GiB, "
-        f"and {free / 2**30:.1f} GiB is free there."
+        f"of {device_name(chosen)}. With {dtype} weights it needs about {needed / GIB:.1f} GiB, "
+        f"and {free / GIB:.1f} GiB is free there."
     )
-    return said + " --accumulate, --recompute and --dtype bfloat16 each save some." * (
-        needed > free
-    )
+    if needed > free:
+        said += " --accumulate, --recompute and --dtype bfloat16 each save some."
+    return said
 
 
 def training_advice(dense: str, device: str) -> str:
-    """The command that makes a sparse `dense`, and its estimated cost."""
-    source, files = resolve(dense)[0], (DATA / "recipes").glob("*.json")
+    """Say which command trains a sparse copy of `dense`, and what it is estimated to cost."""
+    source = resolve(dense)[0]
+    files = (DATA / "recipes").glob("*.json")
     shipped = sorted(path.stem for path in files if read_json(path)["model"] == source)
     record = read_stages(shipped[0]) if shipped else {"stages": [{}], "options": {}}
     flags = f" --recipe {shipped[0]}" if shipped else ""
@@ -77,24 +85,28 @@ def training_advice(dense: str, device: str) -> str:
 
 
 def _held_together(parameters: Mapping[str, Any]) -> Iterator[tuple[list[str], str]]:
-    """Each group of models that a shipped notebook holds at once, and what it runs on them."""
+    """Yield each group of models that a shipped notebook holds at once, with its work in words."""
     for prefix in ("", "second_"):
         if dense := parameters.get(f"{prefix}dense"):
-            prompts, tasks = (parameters.get(prefix + key) for key in ("n_prompts", "tasks"))
-            work = f"{prompts} prompts" + (f" of {', '.join(tasks)}" if tasks else "")
+            work = f"{parameters.get(f'{prefix}n_prompts')} prompts"
+            if tasks := parameters.get(f"{prefix}tasks"):
+                work += f" of {', '.join(tasks)}"
             yield [dense, parameters[f"{prefix}sparse"]], work
     for key, count in (("models", "heads_per_layer"), ("smaller_models", "compared_per_layer")):
         for model in parameters.get(key, []):
             yield [model], f"{parameters[count] or 'all'} of each layer's heads"
 
 
-def jobs(planned: Mapping[str, Mapping[str, Any]]) -> tuple[pd.DataFrame, list[str]]:
-    """A row for each shipped notebook's models, and advice on any sparse one that is not named."""
+def jobs(planned: Plan) -> tuple[pd.DataFrame, list[str]]:
+    """Return a row for each group of models in `planned`, and advice on any that is missing."""
     rows, advice = [], {}
     for name, parameters in planned.items():
-        for models, work in () if name.endswith(".ipynb") else _held_together(parameters):
-            device, dtype = pick_device(parameters["device"]), pick_dtype(parameters.get("dtype"))
-            if not all(models):
+        if not is_shipped(name):
+            continue
+        for models, work in _held_together(parameters):
+            device = pick_device(parameters["device"])
+            dtype = pick_dtype(parameters.get("dtype"))
+            if not all(models):  # the sparse model's name is empty
                 advice[models[0]] = training_advice(models[0], str(device))
             weights = sum(Size.of(model or models[0]).parameters for model in models)
             shown = " and ".join(model or "its sparse copy" for model in models)
@@ -103,23 +115,24 @@ def jobs(planned: Mapping[str, Mapping[str, Any]]) -> tuple[pd.DataFrame, list[s
     return pd.DataFrame(rows, columns=columns), list(advice.values())
 
 
-def describe_plan(planned: Mapping[str, Mapping[str, Any]]) -> str:
+def describe_plan(planned: Plan) -> str:
+    """Say what each notebook would run, and how much memory it would need."""
     table, advice = jobs(planned)
-    table["memory"] = (table.pop("bytes") / 2**30).map("{:.1f} GiB".format)
-    others = (
-        f"{name} runs with " + ", ".join(f"{key}={value!r}" for key, value in parameters.items())
-        for name, parameters in planned.items()
-        if name not in set(table["figure"])
-    )
-    return "\n".join([*[table.to_string(index=False)][: len(table)], *others, *advice])
+    table["memory"] = (table.pop("bytes") / GIB).map("{:.1f} GiB".format)
+    lines = [table.to_string(index=False)] if len(table) else []
+    for name, parameters in planned.items():
+        if name not in set(table["figure"]):
+            settings = ", ".join(f"{key}={value!r}" for key, value in parameters.items())
+            lines.append(f"{name} runs with {settings}")
+    return "\n".join([*lines, *advice])
 
 
-def check_feasible(planned: Mapping[str, Mapping[str, Any]]) -> None:
+def check_feasible(planned: Plan) -> None:
     """Refuse a plan before it starts, if files are in its way or it lacks a model or memory."""
     for name, parameters in planned.items():
         out = writable_folder(parameters["out"])
         _check_output(notebook_path(name), out)
-        if not name.endswith(".ipynb"):  # a shipped notebook publishes a figure of its own name
+        if is_shipped(name):  # it publishes a figure of its own name
             check_free(out, name)
     table, advice = jobs(planned)
     if advice:
@@ -128,17 +141,22 @@ def check_feasible(planned: Mapping[str, Mapping[str, Any]]) -> None:
         check_room(f"{job.figure} on {job.models}", job.bytes, job.device)
 
 
-def download(planned: Mapping[str, Mapping[str, Any]]) -> None:
+def download(planned: Plan) -> None:
     """Fetch the shipped notebooks' weights here, since a kernel's download bars would not show."""
-    shipped = (values for name, values in planned.items() if not name.endswith(".ipynb"))
-    names = {model for values in shipped for held, _ in _held_together(values) for model in held}
+    names: set[str] = set()
+    for name, parameters in planned.items():
+        if is_shipped(name):
+            for models, _ in _held_together(parameters):
+                names.update(models)
     for where in map(located, sorted(names)):
         fetch_weights(*where, outline(*where).config)
 
 
-def _kernel_manager(**variables: str) -> type:
+def _kernel_manager(variables: dict[str, str]) -> type:
+    """Return a class that starts kernels with these further environment `variables`."""
+
     class OwnKernel(AsyncKernelManager):
-        """Runs this Python: an installed kernel called python3 may be another environment's."""
+        """Start this very Python, since the installed kernel python3 may be another one."""
 
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
@@ -167,48 +185,67 @@ def _check_output(source: Path, out: Path) -> None:
     sets.check_set(out, record_name, copies)
 
 
-def execute(name: str, parameters: dict[str, Any]) -> None:
-    """Run a notebook, and keep its files, its executed copy and its HTML in `out`."""
-    source, out = notebook_path(name), writable_folder(parameters["out"])
-    _check_output(source, out)
+def _run_cells(source: Path, parameters: dict[str, Any], staging: Path, out: Path) -> Any:
+    """Run every cell with its files going to `staging`, and return the executed notebook."""
     name = source.stem
+    executed = staging / source.name
+    try:
+        return papermill.execute_notebook(
+            read_notebook(source),
+            re.sub("([{}])", r"\1\1", str(executed)),  # papermill takes the path for a template
+            parameters,
+            kernel_name="python3",
+            language="python",
+            kernel_manager_class=_kernel_manager({STAGING: str(staging), "MPLBACKEND": "inline"}),
+            progress_bar=False,
+            stderr_file=sys.stderr,
+        )
+    except papermill.PapermillExecutionError as error:
+        if error.ename == InputError.__name__:
+            raise InputError(error.evalue) from None
+        failed = executed.replace(new_folder(out, f"{name}-failed") / source.name)
+        raise NotebookError(
+            f"{name} failed in cell {error.exec_count}: {error.ename}: {error.evalue}\n"
+            f"The traceback is in {failed}. Earlier figures are untouched."
+        ) from None
+    except DeadKernelError:
+        raise NotebookError(
+            f"The kernel running {name} was killed, most often for lack of memory. Earlier "
+            "figures are untouched, and the same command resumes from the cache."
+        ) from None
+
+
+def _collect_pending(staging: Path) -> None:
+    """Move up the files from `Study.path` that no figure took along."""
+    for folder in staging.glob(f"*{PENDING}"):
+        for path in folder.iterdir():
+            path.replace(staging / path.name)
+        folder.rmdir()
+
+
+def _write_copies(notebook: Any, path: Path) -> None:
+    """Write an executed notebook to `path`, and its HTML beside it."""
+    _tidy(notebook)
+    notebook = nbformat.from_dict(notebook)
+    nbformat.write(notebook, path)
+    page = path.with_suffix(".html")
+    if not page.exists():  # the notebook may have written a page of its own
+        text, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": path.stem}})
+        page.write_text(text, "utf-8")
+
+
+def execute(name: str, parameters: dict[str, Any]) -> None:
+    """Run a notebook, and keep its files, its executed copy and its HTML in `parameters["out"]`.
+
+    `name` is a shipped notebook's name, or the path of an .ipynb file.
+    """
+    source = notebook_path(name)
+    out = writable_folder(parameters["out"])
+    _check_output(source, out)
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     say(f"Running {source.name}")
-    with sets.replacing(out, name) as staging:
-        executed = staging / source.name
-        try:
-            notebook = papermill.execute_notebook(
-                read_notebook(source),
-                re.sub("([{}])", r"\1\1", str(executed)),  # papermill takes it for a template
-                parameters,
-                kernel_name="python3",
-                language="python",
-                kernel_manager_class=_kernel_manager(
-                    **{STAGING: str(staging)}, MPLBACKEND="inline"
-                ),
-                progress_bar=False,
-                stderr_file=sys.stderr,
-            )
-        except papermill.PapermillExecutionError as error:
-            if error.ename == InputError.__name__:
-                raise InputError(error.evalue) from None
-            failed = executed.replace(new_folder(out, f"{name}-failed") / source.name)
-            raise NotebookError(
-                f"{name} failed in cell {error.exec_count}: {error.ename}: {error.evalue}\n"
-                f"The traceback is in {failed}. Earlier figures are untouched."
-            ) from None
-        except DeadKernelError:
-            raise NotebookError(
-                f"The kernel running {name} was killed, most often for lack of memory. Earlier "
-                "figures are untouched, and the same command resumes from the cache."
-            ) from None
-        for folder in staging.glob(f"*{PENDING}"):  # further files that no figure took along
-            for path in folder.iterdir():
-                path.replace(staging / path.name)
-            folder.rmdir()
-        _tidy(notebook)
-        nbformat.write(notebook := nbformat.from_dict(notebook), executed)
-        if not (page := executed.with_suffix(".html")).exists():  # the notebook may have its own
-            text, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": name}})
-            page.write_text(text, "utf-8")
-    say(f"Wrote {out / name}.*")
+    with sets.replacing(out, source.stem) as staging:
+        notebook = _run_cells(source, parameters, staging, out)
+        _collect_pending(staging)
+        _write_copies(notebook, staging / source.name)
+    say(f"Wrote {out / source.stem}.*")

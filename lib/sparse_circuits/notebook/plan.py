@@ -1,4 +1,7 @@
-"""Notebook parameters: the variables that the cells tagged `parameters` assign."""
+"""Decide the parameters with which each notebook will run.
+
+A notebook's parameters are the variables that its cells tagged `parameters` assign.
+"""
 
 import ast
 import contextlib
@@ -16,7 +19,8 @@ from ..support.files import NOTEBOOKS, read_data, read_text
 FIGURES = ["explained_effect", "cumulative_mass", "head_statistics"]
 PRESETS = ["quick", "full", "paper"]
 
-KINDS = {  # the types that a parameter may have
+# These are the types that a parameter may have, each with the words that a refusal uses for it.
+KINDS = {
     str: "text",
     int: "a whole number",
     float: "a number",
@@ -24,19 +28,28 @@ KINDS = {  # the types that a parameter may have
     list[str]: "a list of names, such as a,b",
     list[int]: "a list of whole numbers, such as 1,2",
 }
+# This finds a type from the text of its annotation, such as "list[int]".
 ANNOTATED = {kind.__name__ if isinstance(kind, type) else str(kind): kind for kind in KINDS}
 
 
 class Parameter(NamedTuple):
+    """A parameter as its notebook declares it."""
+
     kind: Any  # one of KINDS, or None for any other
     default: Any  # None if it is computed
 
 
+def is_shipped(name: str) -> bool:
+    """Return whether `name` stands for one of our notebooks, and not for a user's file."""
+    return not name.endswith(".ipynb")
+
+
 def notebook_path(name: str) -> Path:
-    """A shipped notebook's file, or the user's own."""
-    if name.endswith(".ipynb"):
+    """Return the file of a shipped notebook, or of the user's own."""
+    if not is_shipped(name):
         return Path(name).expanduser()
-    check_choice("figure (or .ipynb file)", name, sorted(p.stem for p in NOTEBOOKS.glob("*.ipynb")))
+    shipped = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
+    check_choice("figure (or .ipynb file)", name, shipped)
     return NOTEBOOKS / f"{name}.ipynb"
 
 
@@ -45,7 +58,7 @@ def _parameter_cells(notebook: Any) -> list[Any]:
 
 
 def read_notebook(path: Path) -> Any:
-    """A notebook with its parameters in one cell, which is the only one that papermill sets."""
+    """Read a notebook, and merge its parameter cells, since papermill sets only the first."""
     try:
         notebook = nbformat.reads(read_text(path), as_version=4)
         cells = _parameter_cells(notebook)
@@ -58,16 +71,18 @@ def read_notebook(path: Path) -> Any:
 
 
 def kind_of(value: Any) -> Any:
-    """The type of a parameter that has no annotation, or None if it can have none of ours."""
-    kind: Any = type(value)
-    if isinstance(value, list):
-        kind = list[int] if value and all(type(item) is int for item in value) else list[str]
-        kind = kind if kind == list[int] or all(type(item) is str for item in value) else None
-    return kind if kind in KINDS else None
+    """Return which of `KINDS` a value has, or None if it has none of them."""
+    if not isinstance(value, list):
+        return type(value) if type(value) in KINDS else None
+    if all(type(item) is str for item in value):  # which an empty list also passes
+        return list[str]
+    if all(type(item) is int for item in value):
+        return list[int]
+    return None
 
 
 def declared(path: Path) -> dict[str, Parameter]:
-    """The notebook's parameters. Nothing in it is run.
+    """Return the parameters that a notebook declares, without running any of it.
 
     Papermill's own inspection would drop any line with a second "=", such as a prompt's.
     """
@@ -93,6 +108,7 @@ def declared(path: Path) -> dict[str, Parameter]:
 
 
 def check_value(name: str, kind: Any, value: Any, strict: bool = True) -> Any:
+    """Return `value` as a `kind`, or refuse it. Unless `strict`, text may be converted."""
     try:
         return TypeAdapter(kind).validate_python(value, strict=strict)
     except ValidationError:
@@ -100,24 +116,26 @@ def check_value(name: str, kind: Any, value: Any, strict: bool = True) -> Any:
 
 
 def _from_text(name: str, kind: Any, text: str) -> Any:
-    """A value typed on the command line, where a list is written a,b or ["a", "b"]."""
+    """Parse a value from the command line, where a list is written a,b or ["a", "b"]."""
     if kind is None:
         kinds = ", ".join(ANNOTATED)
         raise InputError(f"The parameter {name} cannot be set. Annotate it as one of: {kinds}.")
     value: Any = text
     if kind in (list[str], list[int]):
         value = [item.strip() for item in text.split(",") if item.strip()]
-        with contextlib.suppress(ValueError, SyntaxError):
-            value = ast.literal_eval(text) if text.startswith("[") else value
+        if text.startswith("["):
+            with contextlib.suppress(ValueError, SyntaxError):
+                value = ast.literal_eval(text)
     return check_value(name, kind, value, strict=False)
 
 
 def _check_shipped(name: str, value: Any) -> None:
-    """What a parameter's name means in our own notebooks, so that a refusal precedes any work."""
+    """Refuse a value that cannot be right for this parameter of our notebooks, before any work."""
     if name == "threshold":
         validated(Share, value, "The parameter threshold")
     elif type(value) is int:
-        validated(Count if name.endswith(("prompts", "steps")) else Whole, value, name)
+        must_be_positive = name.endswith(("prompts", "steps"))
+        validated(Count if must_be_positive else Whole, value, name)
     elif name in ("tasks", "models", "edge_methods") and not value:
         raise InputError(f"The parameter {name} is empty. Name at least one.")
 
@@ -125,9 +143,13 @@ def _check_shipped(name: str, value: Any) -> None:
 def plan(
     names: Sequence[str], preset: str, out: str | None, overrides: Sequence[Sequence[str]]
 ) -> dict[str, dict[str, Any]]:
-    """Every parameter of each notebook: its default, then the preset's, then the user's."""
+    """Return every parameter of each notebook in `names`, or of the three main figures.
+
+    A preset's value replaces the notebook's default. The user's `overrides`, which are pairs of a
+    name and a text, replace both.
+    """
     check_choice("preset", preset, PRESETS)
-    chosen = read_data(f"presets/{preset}.json")
+    preset_values = read_data(f"presets/{preset}.json")
     notebooks = {name: declared(notebook_path(name)) for name in names or FIGURES}
     every = sorted({key for known in notebooks.values() for key in known})
     for key, _ in overrides:
@@ -140,11 +162,17 @@ def plan(
     planned = {}
     for name, known in notebooks.items():
         values = {
-            k: each.default for k, each in known.items() if each.kind and each.default is not None
+            key: parameter.default
+            for key, parameter in known.items()
+            if parameter.kind and parameter.default is not None
         }
-        values |= chosen["figures"].get(name, {}) | {"out": out or chosen["out"]}
-        values |= {k: _from_text(k, known[k].kind, text) for k, text in overrides if k in known}
-        for key, value in () if name.endswith(".ipynb") else values.items():
-            _check_shipped(key, value)
+        values |= preset_values["figures"].get(name, {})
+        values["out"] = out or preset_values["out"]
+        for key, text in overrides:
+            if key in known:
+                values[key] = _from_text(key, known[key].kind, text)
+        if is_shipped(name):
+            for key, value in values.items():
+                _check_shipped(key, value)
         planned[name] = values
     return planned

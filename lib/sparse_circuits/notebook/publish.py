@@ -1,4 +1,4 @@
-"""Writing a figure with its data and provenance.
+"""Write a figure with its data and provenance.
 
 A figure is a set of files, `NAME.*`. `NAME.json` is its record, and lists the others with their
 checksums. `support/sets.py` has the rule for which files a new set may replace.
@@ -32,15 +32,19 @@ from ..support.runtime import device_name
 from ..support.tables import write_table
 from ..viewer import view
 
-SUFFIXES = ("png", "pdf", "csv", "json")  # which every figure has
-DEFINITIONS = {  # by which a figure's numbers were found; docs/methods.md has today's
+SUFFIXES = ("png", "pdf", "csv", "json")  # every figure has these files
+DPI = 160
+
+# A record says by which definitions its numbers were found. docs/methods.md explains these.
+DEFINITIONS = {
     "count": "length under the threshold",
     "interval": "widened bootstrap",
     "mean": "fixed reference",
     "trace": "must hold",
     "split": "the first prompts are judged",
 }
-DEFINITIONS_1 = {  # those of version 1, which did not record them
+# A record of version 1 does not state its definitions, which were these.
+DEFINITIONS_1 = {
     "count": "first or lasting crossing",
     "interval": "percentile bootstrap",
     "mean": "the task's own prompts",
@@ -51,9 +55,10 @@ PACKAGES = ("torch", "transformers", "transformer-lens", "numpy", "pandas", "mat
 
 
 def provenance(model: Model) -> dict[str, Any]:
-    source = model.source and (
-        Path(model.source).name if Path(model.source).is_absolute() else model.source
-    )
+    """Return what a record says of a model: where it came from, and how it was run."""
+    source = model.source
+    if source and Path(source).is_absolute():  # a record should not reveal the user's folders
+        source = Path(source).name
     return {
         "name": model.name,
         "source": source,
@@ -64,21 +69,26 @@ def provenance(model: Model) -> dict[str, Any]:
     }
 
 
-def _finite(value: Any) -> Any:
-    """`value` in JSON's own types. It has no NaN, so an undefined number is written as null."""
+def _as_json(value: Any) -> Any:
+    """Convert `value` to JSON's own types. JSON has no NaN, so such a number becomes null."""
     if isinstance(value, pd.DataFrame):
-        value = value.to_dict("records" if isinstance(value.index, pd.RangeIndex) else "index")
-    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+        has_row_names = not isinstance(value.index, pd.RangeIndex)
+        value = value.to_dict("index" if has_row_names else "records")
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _finite(item) for key, item in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_as_json(item) for item in value]
     if not isinstance(value, str | int | float | None):
         raise InputError(f"{value!r:.60} cannot be published. Give numbers, text, lists or tables.")
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def package_versions() -> dict[str, str]:
+    """Return the versions of Python, of this library, and of the packages behind its numbers."""
     versions = {}
     for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -115,7 +125,11 @@ def publish(
     models: Sequence[Mapping[str, Any]],
     further: Iterable[Path] = (),
 ) -> None:
-    """Write `name` as PNG, PDF, CSV and JSON, with copies of any `further` files."""
+    """Write the figure `name` into the folder `out`, as PNG, PDF, CSV and JSON.
+
+    The CSV file holds `table`. The JSON record holds the `headline` numbers, the `parameters` of
+    the run, and the provenance of its `models`. Any `further` files are copied into the set.
+    """
     if not ranks.is_first():
         return
     record = {
@@ -129,10 +143,10 @@ def publish(
     with sets.replacing(out, name) as scratch:
         for path in further:
             shutil.copyfile(path, scratch / path.name)
-        figure.savefig(scratch / f"{name}.png", dpi=160)
+        figure.savefig(scratch / f"{name}.png", dpi=DPI)
         figure.savefig(scratch / f"{name}.pdf", metadata={"CreationDate": None})
         write_table(scratch / f"{name}.csv", table)
-        write_json(scratch / f"{name}.json", _finite(record))
+        write_json(scratch / f"{name}.json", _as_json(record))
 
 
 def publish_traces(
@@ -142,9 +156,9 @@ def publish_traces(
     parameters: Mapping[str, Any],
     models: Sequence[Mapping[str, Any]],
 ) -> None:
-    """A figure of `traces`, with their page as `name`.html."""
+    """Publish a figure of `traces`, with their page to click through as `name`.html."""
     table = pd.concat(trace.edges.assign(model=trace.model) for trace in traces)
-    if "off" in table:
+    if "off" in table:  # a trace without this column has no attention edge switched off
         table["off"] = table["off"].eq(True)
     headline = {"traces": [trace.summary() for trace in traces]}
     with tempfile.TemporaryDirectory() as scratch:

@@ -118,7 +118,12 @@ class View:
 
     @checked
     def save(self, path: PathLike) -> Path:
-        """Write one file that needs no Python and no network."""
+        """Write the view as one HTML file, which needs no Python and no network. Return its path.
+
+        An existing file is replaced and keeps its mode. A read-only file is refused.
+
+            sc.view(trace).save("trace.html")
+        """
         (text, _), *others = self.prompts
         title = f"Traces of {len(self.prompts)} prompts" if others else f"Trace: {text[:80]}"
         body = self._html(f"<pre>{html.escape(repr(self))}\nTurn scripts on to see more.</pre>")
