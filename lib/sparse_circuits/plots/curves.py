@@ -13,7 +13,7 @@ from matplotlib.ticker import AutoLocator
 from ..analyses.curves import Comparison, Curve, distinct
 from ..analyses.faithfulness import FaithfulnessCurve
 from ..analyses.links import Mass
-from ..analyses.parts import GainCurve
+from ..analyses.sweeps import GainCurve
 from ..support.checks import Count, validated
 from ..support.errors import InputError
 from .style import (
