@@ -70,8 +70,7 @@ def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
         Batches(model, recipe, None, tmp_path, 0)[0],
         Adapter(model.network, "budget", 1.0, 4),
     )
-    terms = objective.Objective(model.network, adapter, recipe, False).terms
-    fit, density, *_ = terms(batch, range(4), 0)
+    reading = objective.Objective(model.network, adapter, recipe, False).backward(batch, 0.1, 0)
     sparse = adapter.attached(model.network)
     ours, theirs = (
         sparse.unembed(sparse.hidden(batch.ids)).log_softmax(-1),
@@ -80,10 +79,10 @@ def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
     sparse.hidden(batch.ids, {"pattern": (patterns := Tape())})
     opened = patterns.stack().count_nonzero()
     assert len(batch.columns) < model.vocab / 2
-    assert fit.item() == pytest.approx(
+    assert reading.fit == pytest.approx(
         (theirs.exp() * (theirs - ours)).sum(-1).mean().item(), rel=0.1
     )
-    assert density.item() == pytest.approx(opened / (4 * 12 * 32 * 33 / 2))
+    assert reading.density == pytest.approx(opened / (4 * 12 * 32 * 33 / 2))
 
 
 @pytest.mark.slow

@@ -25,7 +25,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core.attention import Layout
-from ..core.network import Network
+from ..core.network import FREE, Network, sample
+from ..core.objective import Batch
 from ..models.model import Model
 from ..models.sampling import FREE, sample
 from ..support import ranks
@@ -139,15 +140,6 @@ def seed_for(*parts: object) -> int:
 
 def rng_for(*parts: object) -> torch.Generator:
     return torch.Generator().manual_seed(seed_for(*parts))
-
-
-class Batch(NamedTuple):
-    ids: Tensor  # [row, pos], padded; long text, short text, then packed rehearsal sentences
-    positions: Tensor  # [row, pos]
-    weights: Tensor  # [row, pos], of each position's loss
-    teacher: Tensor  # [row, pos, width]
-    columns: Tensor  # the part of the vocabulary that the loss covers
-    offsets: Tensor  # added to those logits: the log of how many tokens each stands for
 
 
 class Kind(NamedTuple):

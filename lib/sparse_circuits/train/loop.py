@@ -14,6 +14,7 @@ import pydantic
 import torch
 from torch import nn
 
+from ..core.objective import Controller
 from ..models.adapter import Adapter
 from ..support import ranks
 from ..support.checks import Count, Whole
@@ -21,7 +22,7 @@ from ..support.errors import InputError
 from ..support.files import read_tensors, write_tensors, write_text
 from ..support.runtime import bar
 from .data import Batches
-from .objective import Controller, Objective
+from .objective import Objective, goal_of
 from .recipe import Recipe
 
 CHECKPOINT, LOG = "checkpoint.safetensors", "log.csv"
@@ -106,6 +107,7 @@ def train(
 ) -> None:
     """Run the steps that `state` has not yet done."""
     recipe = batches.recipe
+    goal = goal_of(recipe)
     objective = Objective(batches.network, state.adapter, recipe, options.recompute)
     first = len(state.log)
     steps = range(first, recipe.steps)
@@ -113,7 +115,7 @@ def train(
     progress = bar(steps, "Training", initial=first, total=recipe.steps, smoothing=0.1)
     for step in progress:
         started = time.perf_counter()
-        multiplier, late_weight = state.controller.multiplier, state.controller.late_weight
+        multiplier, late_weight = state.controller.pressure
         batch = batches[step]
         reading = objective.backward(batch, multiplier, step, options.accumulate, late_weight)
         norm = nn.utils.clip_grad_norm_(state.adapter.parameters(), 1.0)
@@ -125,14 +127,14 @@ def train(
         for group in state.optimiser.param_groups:
             group["lr"] = group["peak"] * rate_factor(recipe, step)
         state.optimiser.step()
-        state.controller.update(recipe, step, reading)
+        state.controller.update(goal, step, reading)
 
         state.log.append(
             {
                 "stage": batches.stage + 1,
                 "step": step + 1,
                 **reading._asdict(),
-                "target": state.controller.target(recipe, step),
+                "target": state.controller.target(goal, step),
                 "multiplier": multiplier,
                 "late_weight": late_weight,
                 "bits": 8 * batches.network.unembedding.itemsize,

@@ -7,14 +7,16 @@ the backward pass is added up. So the estimate follows the model's family and th
 import copy
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ..core.attention import Layout
 from ..core.network import Network
+from ..core.objective import run_student
 from ..core.sites import Tape
 from ..models.adapter import Adapter
 from ..models.families import FAMILIES
@@ -23,7 +25,6 @@ from ..models.sources import KNOWN, located, outline
 from ..support.errors import InputError
 from .data import COMMON, TAIL, TOKENS_AT_ONCE
 from .loop import Options
-from .objective import TrainingGates
 from .recipe import Recipe
 
 
@@ -52,9 +53,7 @@ class Size:
 LOGIT_COPIES = 6  # of the student's and the teacher's, with the loss's terms and their gradient
 
 
-def _kept_for_backward(
-    network: Network, frozen: list[Tensor], recipe: Recipe, lengths: list[int]
-) -> int:
+def _kept_for_backward(network: Network, frozen: list[Tensor], lengths: list[int]) -> int:
     storages: dict[Any, int] = {}
 
     def keep(tensor: Tensor) -> Tensor:
@@ -63,9 +62,8 @@ def _kept_for_backward(
 
     for length, rows in Counter(lengths).items():
         ids = torch.zeros(rows, length, dtype=torch.long, device="meta")
-        gates = TrainingGates(replace(recipe, gate="budget"), ids[:, 0], step=0)
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-            network.hidden(ids, gates.hooks)
+            run_student(network, ids, Layout.causal(length, ids.device), draws=None)
     for weight in frozen:
         storages.pop(weight.untyped_storage(), None)
     return sum(storages.values())
@@ -98,7 +96,7 @@ def training_bytes(config: Any, recipe: Recipe, options: Options, dtype: torch.d
     parts = min(options.accumulate, recipe.batch)
     lengths, layers = recipe.lengths[::parts], len(dense.blocks)  # of the largest part's rows
     state = 4 * dense.width  # of one token
-    kept = _kept_for_backward(adapter.attached(dense), weights + trained, recipe, lengths)
+    kept = _kept_for_backward(adapter.attached(dense), weights + trained, lengths)
     if options.recompute:
         kept = kept // layers + layers * sum(lengths) * state
     columns = min(len(dense.unembedding), COMMON + TAIL + sum(recipe.lengths) // 4)

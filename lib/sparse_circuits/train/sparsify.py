@@ -43,7 +43,7 @@ from .data import POOL, Batches, rehearsal_skills
 from .folder import Origin, claim, find_origin, read_run, resumed_settings
 from .loop import CHECKPOINT, Options, State, earlier_log, make_optimiser, train
 from .memory import training_bytes
-from .objective import Controller
+from .objective import controller_after
 from .recipe import Recipe, from_version_1, make_recipe, recipe_after
 
 VALIDATION_SEED = 1000
@@ -129,7 +129,7 @@ def train_stage(
                 make_optimiser(adapter, recipe),
                 earlier_log(start or folder, origin.stage),
             )
-            state = State(adapter, optimiser, Controller.after(origin.earlier, recipe), log)
+            state = State(adapter, optimiser, controller_after(origin.earlier, recipe), log)
             if start is None and (folder / CHECKPOINT).exists():
                 state.restore(folder)
             elif start and ranks.is_first():
