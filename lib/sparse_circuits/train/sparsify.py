@@ -33,12 +33,13 @@ from ..support.runtime import (
     duration,
     has_fast_bf16,
     is_out_of_memory,
-    matmul_flops,
     own_bars,
     say,
 )
 from ..support.tables import read_texts
 from ..tasks.read import load_task
+from .cost import training_cost
+from .cost import training_flops as training_flops
 from .data import POOL, Batches, rehearsal_skills
 from .folder import Origin, claim, find_origin, read_run, resumed_settings
 from .loop import CHECKPOINT, Options, State, earlier_log, make_optimiser, train
@@ -170,23 +171,22 @@ def _check_memory(dense: Model, recipe: Recipe, options: Options) -> None:
         check_room("Beyond the weights, training", peak - held, dense.device, SAVE_MEMORY)
 
 
-def training_flops(blocks: float, unembedding: float, recipe: Recipe, sampled: bool) -> float:
-    """Arithmetic of a whole run, from that of one token in the blocks and in the unembedding."""
-    learning = blocks * (3 if recipe.rank is None else 2.2)
-    teaching = (blocks + sampled * unembedding) / recipe.passes
-    return recipe.tokens * (learning + teaching + min(3 * unembedding, 0.15 * blocks))
-
-
 def _announce(dense: Model, batches: Batches, done: int) -> None:
     recipe, unembedding, sampled = batches.recipe, batches.network.unembedding, batches.rows is None
-    flops = training_flops(dense.flops_per_token, 2 * unembedding.numel(), recipe, sampled)
-    rate = 0.6 * matmul_flops(dense.device, unembedding.dtype) * ranks.world()[1]
-    seconds = (1 - done / recipe.steps) * flops / rate
+    cost = training_cost(
+        dense.flops_per_token,
+        2 * unembedding.numel(),
+        [recipe],
+        dense.device,
+        unembedding.dtype,
+        sampled,
+    )
+    seconds = (1 - done / recipe.steps) * cost.seconds
     aim = f"{recipe.density:.2%} density" if recipe.density else f"a loss gap of {recipe.loss_gap}"
     say(
         f"Training {dense.name} with the {recipe.gate} gate towards {aim}: {recipe.steps:,} steps, "
         f"{recipe.tokens:,} tokens in rows of up to {recipe.context}, "
-        f"{flops:.1e} FLOP. Estimated time: {duration(seconds)}."
+        f"{cost.flops:.1e} FLOP. Estimated time: {duration(seconds)}."
     )
     is_denied = batches.precision == "float32" and has_fast_bf16(dense.device)
     say(
