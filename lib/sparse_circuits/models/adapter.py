@@ -7,10 +7,11 @@ peft or transformers looks for, so neither can load one by mistake and leave the
 import copy
 import hashlib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
+from pydantic_core import PydanticCustomError
 from torch import Tensor, nn
 
 from ..core.gates import GATES
@@ -29,6 +30,17 @@ from ..support.files import (
 
 VERSION = 1
 CARD, WEIGHTS = "card.json", "weights.safetensors"
+
+
+def _registered(name: str) -> str:
+    """Look a gate up when a record is checked, so that one which was added later is found too."""
+    if name not in GATES:
+        known = {"known": ", ".join(GATES)}
+        raise PydanticCustomError("gate", "Unknown gate. Choose from: {known}", known)
+    return name
+
+
+GateName = Annotated[str, AfterValidator(_registered)]
 Rank = Annotated[Count, Field(le=4096)]
 
 
@@ -149,7 +161,7 @@ class Card(BaseModel):
     """What loading an adapter relies on."""
 
     base: _Base
-    gate: Literal["budget", "paper"]
+    gate: GateName
     gate_bias: Number
     rank: Rank | None
     stages: list[_Stage]

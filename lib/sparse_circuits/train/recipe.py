@@ -1,13 +1,13 @@
 """A recipe: every setting that decides what one stage of training produces."""
 
 from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from ..core.gates import GATES, TrainedGate
-from ..models.adapter import Rank
+from ..models.adapter import GateName, Rank
 from ..support.checks import Count, Length, Number, Whole, refusing
 from ..support.errors import InputError, check_choice
 
@@ -19,7 +19,7 @@ Rows = Annotated[Count, Field(le=65_536)]
 
 @dataclass(frozen=True)
 class Recipe:
-    gate: Literal["budget", "paper"] = "budget"
+    gate: GateName = next(iter(GATES))  # The first in the registry is the default.
     gate_bias: Positive = 3.0  # b: where the budget gate starts, and the paper's gate stays
     rank: Rank | None = 32  # of the LoRA; None fine-tunes the blocks' linear maps in full
 
@@ -92,7 +92,7 @@ def make_recipe(settings: dict[str, Any], window: int = Recipe.context) -> Recip
     """Check `settings`, and fill in the defaults of their gate and of a model with that window."""
     for name in settings:
         check_choice("training setting", name, [field.name for field in fields(Recipe)])
-    gate = settings.get("gate", "budget")
+    gate = settings.get("gate", Recipe.gate)
     check_choice("gate", gate, GATES)
     targets = [name for name in ("density", "loss_gap") if settings.get(name) is not None]
     if len(targets) == 2:
