@@ -82,10 +82,25 @@ def _joined(model: Model, passages: Iterable[str], lengths: deque[int]) -> Itera
         tokens = tokens[start:]
 
 
+def _padded(row: list[int], length: int) -> list[int]:
+    return row + [FREE] * (length - len(row))
+
+
 def _apart(model: Model, passages: Iterable[str], lengths: deque[int]) -> Iterator[list[int]]:
-    """A row for each passage, cut or padded to its length."""
+    """Start a new row for each passage. One that does not fit goes on in the next rows."""
     for passage in passages:
-        yield (model.encode(passage) + [FREE] * lengths[0])[: lengths[0]]
+        _, *tokens = model.encode(passage)
+        start = 0
+        while start < len(tokens):
+            end = start + lengths[0] - 1
+            yield _padded([model.bos, *tokens[start:end]], lengths[0])
+            start = end
+
+
+def _truncated(model: Model, passages: Iterable[str], lengths: deque[int]) -> Iterator[list[int]]:
+    """Give each passage one row, and drop whatever does not fit it."""
+    for passage in passages:
+        yield _padded(model.encode(passage)[: lengths[0]], lengths[0])
 
 
 def _kept(stream: Iterator[str], seen: list[str]) -> Iterator[str]:
@@ -96,7 +111,9 @@ def _kept(stream: Iterator[str], seen: list[str]) -> Iterator[str]:
 
 def text_rows(model: Model, text: Any, recipe: Recipe) -> Iterator[list[int]]:
     """Rows of the user's text, with each batch's lengths in turn. It starts again when it ends."""
-    cut = _apart if recipe.own_rows else _joined
+    cut = _joined
+    if recipe.own_rows:
+        cut = _truncated if recipe.truncate else _apart
     lengths = deque(recipe.lengths[: recipe.text_rows])
     passages = read_texts(text)
     if isinstance(text, Iterator):  # it can be read only once
@@ -150,6 +167,13 @@ class Kind(NamedTuple):
     length: int
 
 
+class Totals(NamedTuple):
+    """What a whole run reads, without any padding."""
+
+    tokens: int  # A token counts each time that it is trained on.
+    longest: int  # tokens in the longest text or sentence
+
+
 def rehearsal_skills() -> list[str]:
     return sorted(path.stem for path in (DATA / "rehearsal").glob("*.json"))
 
@@ -165,7 +189,8 @@ class Batches:
         short = Kind("", range(recipe.long_rows, recipe.text_rows), recipe.short)
         self.kinds = [kind for kind in (long, short) if kind.rows]
         self.rows = None if text is None else text_rows(model, text, recipe)
-        self.text_pools, self.text, self._longest = 0, torch.empty(0), 0
+        self.text = torch.empty(0)  # the user's text for the pool that was read last
+        self.filled: list[Tensor] = []  # for each pool read so far: its rows' tokens, [step, row]
         self.text_digest = None
         if self.rows is not None:
             self.text_digest = hashlib.sha256(self._read(0).numpy().data).hexdigest()[:16]
@@ -181,21 +206,45 @@ class Batches:
     def _read(self, index: int) -> Tensor:
         """The user's text for one pool: [step, row, pos], padded with FREE."""
         assert self.rows is not None
-        while self.text_pools <= index:
-            count = self._pool_steps(self.text_pools) * self.recipe.text_rows
+        shape = (-1, self.recipe.text_rows)
+        while len(self.filled) <= index:
+            count = self._pool_steps(len(self.filled)) * self.recipe.text_rows
             rows = [torch.tensor(row) for row in itertools.islice(self.rows, count)]
             self.text = pad_sequence(rows, batch_first=True, padding_value=FREE)
-            self.text_pools += 1
-            self._longest = max(self._longest, int((self.text != FREE).sum(1).max()))
-        return self.text.unflatten(0, (-1, self.recipe.text_rows))
+            self.filled.append((self.text != FREE).sum(1).unflatten(0, shape))
+        return self.text.unflatten(0, shape)
 
-    def longest(self) -> int:
-        """Tokens in the longest row of the whole run. The user's passages may all be short."""
-        recipe = self.recipe
+    def _pool_of(self, step: int) -> int:
+        return step // (self.recipe.pool * self.recipe.passes)
+
+    def _chosen(self, kind: Kind, step: int) -> Tensor:
+        """Return which of its pool's rows of one kind a step takes. Each pass has a new order."""
+        index, within = divmod(step, self.recipe.pool * self.recipe.passes)
+        lap, turn = divmod(within, self._pool_steps(index))
+        count = self._pool_steps(index) * len(kind.rows)
+        order = torch.randperm(count, generator=rng_for(self.seed, index, lap))
+        return order.view(-1, len(kind.rows))[turn]
+
+    def _filled(self, kind: Kind, step: int) -> list[int]:
+        """Return how many tokens each of a step's rows of one kind holds, without padding."""
         if self.rows is None:
-            return recipe.context
-        self._read((recipe.steps - 1) // (recipe.pool * recipe.passes))
-        return self._longest
+            return [kind.length] * len(kind.rows)
+        index = self._pool_of(step)
+        self._read(index)
+        return self.filled[index][:, kind.rows].flatten()[self._chosen(kind, step)].tolist()
+
+    def totals(self) -> Totals:
+        """Count what every step of the run reads, those before a resume included."""
+        tokens = longest = 0
+        for step in range(self.recipe.steps):
+            filled = [count for kind in self.kinds for count in self._filled(kind, step)]
+            tokens += sum(filled)
+            longest = max(longest, *filled)
+            if self.recipe.rehearse:
+                _, positions, weights = self._rehearsal(step)
+                tokens += int(weights.count_nonzero())
+                longest = max(longest, int(positions.max()) + 1)
+        return Totals(tokens, longest)
 
     @torch.no_grad()
     def _gather(self, index: int, kind: Kind) -> dict[str, Tensor]:
@@ -241,11 +290,10 @@ class Batches:
         counts = ids.clamp(min=0).bincount(minlength=vocab)
         self.index, self.common = index, counts.argsort(descending=True, stable=True)[:COMMON]
 
-    def _text(self, kind: Kind, index: int, lap: int, turn: int) -> tuple[Tensor, ...]:
+    def _text(self, kind: Kind, step: int) -> tuple[Tensor, ...]:
         """One step's rows from the pool: their ids, positions, weights and teacher's states."""
         ids, states = self.pool[kind.prefix + "ids"], self.pool[kind.prefix + "states"]
-        order = torch.randperm(len(ids), generator=rng_for(self.seed, index, lap))
-        chosen = order.view(-1, len(kind.rows))[turn]
+        chosen = self._chosen(kind, step)
         is_text = ids[chosen] != FREE
         return (
             torch.where(is_text, ids[chosen], self.model.bos),
@@ -284,11 +332,9 @@ class Batches:
     @torch.no_grad()
     def __getitem__(self, step: int) -> Batch:
         recipe, network, device = self.recipe, self.network, self.model.device
-        index, within = divmod(step, recipe.pool * recipe.passes)
-        if index != self.index:
-            self._load(index)
-        lap, turn = divmod(within, self._pool_steps(index))
-        parts = [self._text(kind, index, lap, turn) for kind in self.kinds]
+        if self._pool_of(step) != self.index:
+            self._load(self._pool_of(step))
+        parts = [self._text(kind, step) for kind in self.kinds]
 
         covered = torch.zeros(len(network.unembedding), dtype=torch.bool)
         covered[self.common] = True

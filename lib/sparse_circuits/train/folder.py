@@ -21,9 +21,9 @@ from ..support.errors import InputError
 from ..support.files import SCRATCH, check_version, read_json, read_tensors, write_json
 from ..support.runtime import say
 from .loop import CHECKPOINT
-from .recipe import Recipe, from_version_1
+from .recipe import Recipe, migrated
 
-RUN, VERSION, LOCK = "run.json", 2, ".sparse-circuits.lock"
+RUN, VERSION, LOCK = "run.json", 3, ".sparse-circuits.lock"
 Record = dict[str, Any]
 
 
@@ -42,7 +42,7 @@ def read_run(folder: Path) -> Record:
     if not (folder / RUN).exists():
         return {}
     check_version(run := read_json(folder / RUN), VERSION, folder / RUN)
-    return asdict(Recipe()) | (from_version_1(run) if run["version"] == 1 else run)
+    return asdict(Recipe()) | migrated(run, run["version"])
 
 
 def resumed_settings(run: Record, given: Record) -> Record:

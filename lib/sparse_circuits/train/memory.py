@@ -101,5 +101,5 @@ def training_bytes(config: Any, recipe: Recipe, options: Options, dtype: torch.d
         kept = kept // layers + layers * sum(lengths) * state
     columns = min(len(dense.unembedding), COMMON + TAIL + sum(recipe.lengths) // 4)
     logits = 4 * columns * (LOGIT_COPIES * sum(lengths) + 2 * dense.width)
-    teacher = recipe.batch * recipe.context * state
+    teacher = recipe.batch * max(recipe.lengths) * state
     return held + max(kept + logits + teacher, _gathering(dense, recipe))

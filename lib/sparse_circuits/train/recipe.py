@@ -32,13 +32,15 @@ class Recipe:
     context: Length = 256  # tokens in a long row
     short_context: Length = 64  # tokens in every other row, and over which `density` is counted
     long_share: Share = 0.2  # of each batch's rows
+    min_long_rows: Whole = 0  # in each batch, whatever `long_share` is
     late_budget: Positive = 1.5  # a later token's open attention edges, over an early one's
     batch: Rows = 10  # rows in a step, over all processes
     pool: Steps = 256  # steps whose text is gathered at a time
     passes: Count = 2  # over each pool
     temperature: Positive = 0.9  # of text sampled from the dense model
     openings: Share = 0.0  # of sampled rows, which start from data/openings.json
-    own_rows: bool = False  # each passage of the user's text stays in a row of its own
+    own_rows: bool = False  # each passage of the user's text has rows of its own
+    truncate: bool = False  # With `own_rows`, drop what does not fit a passage's first row.
     emphasis: Share = 0.0  # a token's loss is weighted by its own size, to this power
     rehearse: tuple[str, ...] = ()  # skills, from data/rehearsal
     rehearsal_share: Share = 0.2  # of each batch
@@ -70,7 +72,8 @@ class Recipe:
     def long_rows(self) -> int:
         if self.context == self.short:
             return 0
-        return min(self.text_rows, max(1, round(self.batch * self.long_share)))
+        wanted = max(1, round(self.batch * self.long_share)) if self.long_share else 0
+        return min(self.text_rows, max(wanted, self.min_long_rows))
 
     @property
     def lengths(self) -> list[int]:
@@ -82,10 +85,19 @@ class Recipe:
         return self.steps * sum(self.lengths)
 
 
-def from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 of runs and recipes has rows of one length, which is 64 unless it is given."""
-    context = settings.get("context", 64)
-    return {"context": context, "short_context": context} | settings
+def migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
+    """Return the settings that mean today what these meant in a run or recipe of `version`."""
+    implied: dict[str, Any] = {}
+    if version < 2:
+        # All rows had one length, which was 64 unless it was given.
+        implied["context"] = implied["short_context"] = settings.get("context", 64)
+    if version < 3:
+        # A passage was cut at the end of its row, and every batch had a long row.
+        if settings.get("own_rows"):
+            implied["truncate"] = True
+        if settings.get("long_share") == 0:
+            implied["min_long_rows"] = 1
+    return implied | settings
 
 
 def make_recipe(settings: dict[str, Any], window: int = Recipe.context) -> Recipe:
@@ -112,6 +124,8 @@ def make_recipe(settings: dict[str, Any], window: int = Recipe.context) -> Recip
         recipe = Recipe(**(defaults | given))
     if recipe.density is None and recipe.loss_gap is None:
         raise InputError("The density or loss_gap is null. Give one a number, or leave both out.")
+    if recipe.truncate and not recipe.own_rows:
+        raise InputError("truncate goes with own_rows=True. Give both, or leave truncate out.")
     if recipe.text_rows < 1:
         raise InputError("Rehearsal would fill the batch. Raise batch, or lower rehearsal_share.")
     return recipe

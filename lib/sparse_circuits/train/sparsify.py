@@ -45,7 +45,7 @@ from .folder import Origin, claim, find_origin, read_run, resumed_settings
 from .loop import CHECKPOINT, Options, State, earlier_log, make_optimiser, train
 from .memory import training_bytes
 from .objective import controller_after
-from .recipe import Recipe, from_version_1, make_recipe, recipe_after
+from .recipe import Recipe, make_recipe, migrated, recipe_after
 
 VALIDATION_SEED = 1000
 MOST_MEASURED = 2048  # tokens in a row of a card's table, which the shipped text can always fill
@@ -152,7 +152,7 @@ def train_stage(
 
 def check_recipe(dense: Model, recipe: Recipe) -> None:
     """Refuse what this model or machine cannot train."""
-    dense.check_window(recipe.context)
+    dense.check_window(max(recipe.lengths))
     for skill in recipe.rehearse:
         check_choice("skill to rehearse", skill, rehearsal_skills())
     if recipe.batch < ranks.world()[1]:
@@ -185,7 +185,7 @@ def _announce(dense: Model, batches: Batches, done: int) -> None:
     aim = f"{recipe.density:.2%} density" if recipe.density else f"a loss gap of {recipe.loss_gap}"
     say(
         f"Training {dense.name} with the {recipe.gate} gate towards {aim}: {recipe.steps:,} steps, "
-        f"{recipe.tokens:,} tokens in rows of up to {recipe.context}, "
+        f"at most {recipe.tokens:,} tokens in rows of up to {max(recipe.lengths)}, "
         f"{cost.flops:.1e} FLOP. Estimated time: {duration(seconds)}."
     )
     is_denied = batches.precision == "float32" and has_fast_bf16(dense.device)
@@ -242,13 +242,14 @@ def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Or
             dense._hf.save_pretrained(scratch)
             dense.tokenizer.save_pretrained(scratch)
     hardware, processes = device_name(dense.device), ranks.world()[1]
+    totals = batches.totals()
     stage = {
         "number": origin.stage,
         "init": origin.init,
         "recipe": asdict(recipe),
-        "longest": batches.longest(),
+        "longest": totals.longest,
         "text": batches.text_digest or "sampled from the dense model",
-        "tokens": recipe.tokens,
+        "tokens": totals.tokens,
         "seconds": round(sum(row["seconds"] for row in state.log)),
         "hardware": f"{hardware}, in each of {processes} processes" if processes > 1 else hardware,
         "precision": sorted({PRECISIONS[int(row["bits"])] for row in state.log if "bits" in row}),
@@ -273,7 +274,7 @@ def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Or
     save_adapter(folder, state.adapter, card)
 
 
-VERSION = 2
+VERSION = 3
 
 
 class _File(BaseModel):
@@ -294,8 +295,7 @@ def read_stages(recipe: str) -> dict[str, Any]:
     check_version(record, VERSION, path)
     validated(_File, record, path)
     record["stages"] = [record["shared"] | stage for stage in record["stages"]]
-    if record["version"] == 1:
-        record["stages"] = [from_version_1(stage) for stage in record["stages"]]
+    record["stages"] = [migrated(stage, record["version"]) for stage in record["stages"]]
     for stage in record["stages"]:
         make_recipe(stage)
     for name in record.setdefault("options", {}):
