@@ -90,7 +90,10 @@ def random_control(dense: Model, density: float, seed: Whole = 0) -> Model:
 def with_noise(dense: Model, scale: float, seed: int) -> Model:
     """Add Gaussian noise, `scale` times its own spread, to each linear map of the blocks."""
     hf, rng = sharing_weights(dense._hf), torch.Generator().manual_seed(seed)
-    noisy = replace(dense, name="Weight noise", _hf=hf, _network=describe(hf))
+    # These weights are stored nowhere, so the copy has no source.
+    noisy = replace(
+        dense, name="Weight noise", _hf=hf, _network=describe(hf), source=None, revision=None
+    )
     for block in noisy.stored.blocks:
         for linear in block.maps.values():
             matrix = linear.get_parameter("weight")

@@ -5,12 +5,11 @@ peft or transformers looks for, so neither can load one by mistake and leave the
 """
 
 import copy
-import hashlib
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 from pydantic_core import PydanticCustomError
 from torch import Tensor, nn
 
@@ -27,8 +26,9 @@ from ..support.files import (
     write_json,
     write_tensors,
 )
+from .identity import has_weights
 
-VERSION = 1
+VERSION = 2
 CARD, WEIGHTS = "card.json", "weights.safetensors"
 
 
@@ -124,12 +124,6 @@ class Adapter(nn.Module):
         return updated.with_gates(self.gates.requires_grad_(False))
 
 
-def base_fingerprint(network: Network) -> str:
-    """Tells one set of dense weights from another, whether loaded in float32 or bfloat16."""
-    sample = torch.cat([weight(b.maps["down"])[:8].flatten() for b in network.blocks])
-    return hashlib.sha256(sample.bfloat16().cpu().view(torch.uint8).numpy().data).hexdigest()[:16]
-
-
 def save_adapter(folder: Path, adapter: Adapter, card: dict[str, Any]) -> None:
     """Write the weights, then the card, whose presence marks the adapter as complete."""
     tensors = {
@@ -145,7 +139,14 @@ def save_adapter(folder: Path, adapter: Adapter, card: dict[str, Any]) -> None:
 class _Base(BaseModel):
     source: str
     revision: str | None
-    fingerprint: str
+    weights_hash: str | None = None
+    fingerprint: str | None = None  # which cards of version 1 have instead
+
+    @model_validator(mode="after")
+    def _names_its_weights(self) -> "_Base":
+        if not (self.weights_hash or self.fingerprint):
+            raise PydanticCustomError("base", "It lacks a field, weights_hash. Restore it")
+        return self
 
 
 class _Recipe(BaseModel):
@@ -183,13 +184,20 @@ def trained_length(card: dict[str, Any]) -> int | None:
     return max(lengths, default=None)
 
 
-def load_adapter(folder: Path, network: Network) -> Adapter:
-    card = read_card(folder)
-    if card["base"]["fingerprint"] != base_fingerprint(network):
+def check_base(folder: Path, network: Network) -> None:
+    """Refuse a dense `network` that the adapter in `folder` was not trained on."""
+    base = read_card(folder)["base"]
+    if not has_weights(network, base):
         raise InputError(
             f"The adapter in {folder} was trained on other weights than this base model's. "
-            f"Its card names {card['base']['source']!r}; use that as the base."
+            f"Its card names {base['source']!r}; use that as the base."
         )
+
+
+def load_adapter(folder: Path, network: Network) -> Adapter:
+    """Read the adapter in `folder`, which must have been trained on the dense `network`."""
+    check_base(folder, network)
+    card = read_card(folder)
     tensors, _ = read_tensors(folder / WEIGHTS)
     if checksum(folder / WEIGHTS) != card["sha256"]:
         raise InputError(f"{folder / WEIGHTS} is damaged, or is not its card's. Copy both again.")

@@ -1,5 +1,6 @@
 """What a notebook or command says of a result: its price in loss, its caption, its verdict."""
 
+import copy
 import html
 import warnings
 from collections.abc import Sequence
@@ -12,7 +13,8 @@ from IPython.display import display
 from ..analyses.curves import Comparison, distinct, with_interval
 from ..analyses.heads import EffectCurve
 from ..analyses.quality import measure
-from ..core.counts import FEWEST_PROMPTS
+from ..models.adapter import load_adapter
+from ..models.identity import has_weights, weights_hash
 from ..models.model import Model
 from ..models.sources import ADAPTERS
 from ..support.checks import PathLike
@@ -49,6 +51,22 @@ def measured_price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[
     return after.summary() | {"dense_loss": before.loss}
 
 
+def _is_as_shipped(dense: Model, sparse: Model) -> bool:
+    """Return whether these are the two models on which a shipped card's numbers were measured."""
+    if sparse.folder is None or sparse.folder.parent != ADAPTERS:
+        return False
+    if not all(name in sparse.card.get("quality", {}) for name in COST):
+        return False
+    if {dense.stored.dtype, sparse.stored.dtype} != {torch.float32}:
+        return False
+    if dense.is_sparse or not has_weights(dense.stored, sparse.card["base"]):
+        return False
+    # The sparse model may have been edited since it was loaded, so compare it with a fresh one.
+    spare = dense.stored.with_maps(lambda layer, name, linear: copy.deepcopy(linear))
+    fresh = load_adapter(sparse.folder, dense.stored).merged(spare)
+    return weights_hash(fresh) == weights_hash(sparse.stored)
+
+
 def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]:
     """What `sparse` saves and loses against `dense`, on the evaluation text, with a sentence.
 
@@ -56,13 +74,7 @@ def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]
     """
     if not (dense.is_fast and sparse.is_fast):
         return {"text": f"The density and loss of {sparse.name} were not measured."}
-    is_shipped = sparse.folder is not None and sparse.folder.parent == ADAPTERS
-    is_as_measured = {m.stored.dtype for m in (dense, sparse)} == {torch.float32}
-    is_its_base = not dense.is_sparse and (dense.source, dense.revision) == (
-        sparse.source,
-        sparse.revision,
-    )
-    if is_shipped and is_as_measured and is_its_base:
+    if _is_as_shipped(dense, sparse):
         cost = {name: sparse.card["quality"][name] for name in COST}
     else:
         cost = measured_price(dense, sparse, cache)

@@ -13,8 +13,10 @@ from typing import Any
 
 import filelock
 
+from ..core.network import Network
 from ..models import sources
-from ..models.adapter import CARD, read_card
+from ..models.adapter import CARD, check_base, read_card
+from ..models.identity import has_weights
 from ..support import ranks
 from ..support.checks import PathLike
 from ..support.errors import InputError
@@ -42,6 +44,8 @@ def read_run(folder: Path) -> Record:
     if not (folder / RUN).exists():
         return {}
     check_version(run := read_json(folder / RUN), VERSION, folder / RUN)
+    if run["version"] < 3:
+        run["base"] = {"fingerprint": run.get("base")}
     return asdict(Recipe()) | migrated(run, run["version"])
 
 
@@ -120,6 +124,17 @@ def find_origin(folder: Path, run: Record, init: PathLike | None) -> tuple[Origi
     return origin, None
 
 
+def check_same_base(folder: Path, run: Record, network: Network) -> None:
+    """Refuse a dense `network` that the run in `folder`, if there is one, did not begin with."""
+    if (folder / CARD).exists():
+        check_base(folder, network)
+    elif run and not has_weights(network, run.get("base") or {}):
+        raise InputError(
+            f"The run in {folder} was trained on other weights than this model's. Give the model "
+            "that it began with to resume it, or choose another folder."
+        )
+
+
 @contextlib.contextmanager
 def claim(folder: Path, run: Record, identity: Record, origin: Origin) -> Iterator[None]:
     """Hold the folder for the run with that `identity`, unless it belongs to another."""
@@ -128,7 +143,7 @@ def claim(folder: Path, run: Record, identity: Record, origin: Origin) -> Iterat
         changes = [
             f"{name} was {found.get(name)!r} and is now {value!r}"
             for name, value in identity.items()
-            if found.get(name) != value
+            if name != "base" and found.get(name) != value  # `check_same_base` compares weights
         ]
         if changes:
             raise InputError(
@@ -146,6 +161,7 @@ def claim(folder: Path, run: Record, identity: Record, origin: Origin) -> Iterat
                 raise InputError(f"Another run is training in {folder}. Wait for it.") from None
             for leftover in [*folder.glob(f"{SCRATCH}*/"), *folder.glob(f"base/{SCRATCH}*/")]:
                 shutil.rmtree(leftover)
-            write_json(folder / RUN, {"version": VERSION, **identity, **asdict(origin)})
+            if not (folder / CARD).exists():  # The record of a finished run stays as it is.
+                write_json(folder / RUN, {"version": VERSION, **identity, **asdict(origin)})
         yield
     ranks.barrier()

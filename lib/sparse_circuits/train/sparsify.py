@@ -15,12 +15,12 @@ from ..analyses.scores import score_task
 from ..models.adapter import (
     CARD,
     Adapter,
-    base_fingerprint,
     load_adapter,
     read_card,
     save_adapter,
     trained_length,
 )
+from ..models.identity import weights_hash
 from ..models.load import check_loaded_as, load_model
 from ..models.model import Model
 from ..support import ranks
@@ -41,7 +41,7 @@ from ..tasks.read import load_task
 from .cost import training_cost
 from .cost import training_flops as training_flops
 from .data import POOL, Batches, rehearsal_skills
-from .folder import Origin, claim, find_origin, read_run, resumed_settings
+from .folder import Origin, check_same_base, claim, find_origin, read_run, resumed_settings
 from .loop import CHECKPOINT, Options, State, earlier_log, make_optimiser, train
 from .memory import training_bytes
 from .objective import controller_after
@@ -100,6 +100,7 @@ def train_stage(
         raise InputError(f"{dense.name} is already sparse. Give its dense model, and it as init.")
     folder = Path(out).expanduser()
     run = read_run(folder)
+    check_same_base(folder, run, dense.stored)
     origin, start = find_origin(folder, run, init)
     card = read_card(start) if start else {}
     recipe = recipe_after(card, resumed_settings(run, settings), dense.window)
@@ -114,7 +115,7 @@ def train_stage(
         adapter.continue_from(load_adapter(start, network))
     batches = Batches(dense, recipe, text, folder, stage=origin.stage - 1)
     identity = {
-        "base": base_fingerprint(network),
+        "base": {"weights_hash": weights_hash(network)},
         "dtype": str(network.unembedding.dtype).removeprefix("torch."),
         "text": batches.text_digest,
         **asdict(recipe),
@@ -261,7 +262,7 @@ def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Or
         "base": {
             "source": dense.source or "base",
             "revision": dense.revision,
-            "fingerprint": base_fingerprint(dense.stored),
+            "weights_hash": weights_hash(dense.stored),
         },
         "gate": recipe.gate,
         "gate_bias": recipe.gate_bias,
