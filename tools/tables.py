@@ -136,21 +136,34 @@ def addition() -> Rows:
         yield [str(size["seed"]), f"{sparse['density']:.1%}", losses, traced]
 
 
+def _cell(numbers: Any, name: str, style: str) -> str:
+    return format(numbers[name], style) if name in numbers else "not measured"
+
+
 def _model(folder: Path) -> dict[str, str]:
+    """Return one adapter's column of the table of models, by the label of each row."""
     card, held_out = read_card(folder), pd.read_csv(folder / "held_out.csv").iloc[0]
     skills = pd.read_csv(folder / "skills.csv", index_col="skill")
-    short, long = card["quality"], card["quality"]["by_position"][-1]
+    short = card["quality"]
+    late = {}  # A model with a short window has no such positions.
+    for span in short.get("by_position", []):
+        if span["first"] == 128:
+            late = span | {"gap": span["loss"] - span["dense_loss"]}
     return {
         "": f"`{folder.name}`",
-        "rank": str(card["rank"]),
+        "rank": str(card["rank"] or "full"),
         "tokens seen": f"{card['tokens_seen'] / 1e6:.1f} million",
         "longest prompt": str(trained_length(card)),
-        "rehearsed": ", ".join(card["rehearsed"]),
+        "rehearsed": ", ".join(card["rehearsed"]) or "nothing",
         "density": f"{short['density']:.2%}",
         "loss, evaluation text": f"{short['loss'] - short['dense_loss']:.2f}",
-        "the same, from position 128 to 255": f"{long['loss'] - long['dense_loss']:.2f}",
-        "open attention edges a token there": f"{long['edges_per_token']:.0f}",
+        "the same, from position 128 to 255": _cell(late, "gap", ".2f"),
+        "open attention edges a token there": _cell(late, "edges_per_token", ".0f"),
         "loss, held-out text": f"{held_out['gap']:.2f}",
+        "KL, evaluation text": _cell(short, "kl", ".2f"),
+        "KL, held-out text": _cell(held_out, "kl", ".2f"),
+        "agreement, evaluation text": _cell(short, "agreement", ".0%"),
+        "agreement, held-out text": _cell(held_out, "agreement", ".0%"),
         "kept of all skills": f"{skills['kept'].mean():.0%}",
         "kept of held-back skills": f"{skills['kept'][skills['held_back']].mean():.0%}",
         "weakest skill": f"{skills['kept'].idxmin()}, {skills['kept'].min():.0%}",
@@ -158,7 +171,8 @@ def _model(folder: Path) -> dict[str, str]:
 
 
 def models() -> Rows:
-    cards = [_model(folder) for folder in sorted((ROOT / "data" / "adapters").iterdir())]
+    folders = sorted(card.parent for card in (ROOT / "data" / "adapters").glob("*/card.json"))
+    cards = [_model(folder) for folder in folders]
     return ([label, *(card[label] for card in cards)] for label in cards[0])
 
 

@@ -9,13 +9,14 @@ A skill's effect is the mean of the metric on its clean prompts minus that on it
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ..core.run import as_array
 from ..models.model import Model, check_same_tokens
@@ -38,9 +39,14 @@ class Quality:
     edges_per_token: float  # open attention edges, over all heads
     # A row for each position that predicts a token: loss, edges_per_token, and how many texts.
     by_position: pd.DataFrame = field(repr=False, compare=False)
+    # These three compare the model with a dense one. They are None unless that was given.
+    dense_loss: float | None = None  # the dense model's loss on the same text
+    kl: float | None = None  # the mean of KL(dense || model), in nats
+    agreement: float | None = None  # the share of positions at which both top tokens are the same
 
     def summary(self) -> dict[str, float]:
-        return {"loss": self.loss, "density": self.density, "edges_per_token": self.edges_per_token}
+        """Return every number that was measured, by its name."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, float)}
 
     def spans(self) -> pd.DataFrame:
         """`by_position`, averaged over the first 64 positions and then over each doubling."""
@@ -81,60 +87,131 @@ def _rows(model: Model, texts: Any, context: int | None) -> list[list[int]]:
     return rows
 
 
+def _losses(logits: Tensor, row: list[int]) -> Tensor:
+    """Return the cross-entropy at each position that predicts a token of `row`: [pos]."""
+    return F.cross_entropy(logits, torch.tensor(row[1:], device=logits.device), reduction="none")
+
+
+def _against_dense(logits: Tensor, dense_logits: Tensor, row: list[int]) -> dict[str, Tensor]:
+    """Compare two models' logits [pos, vocab] on one row. Each result has the shape [pos]."""
+    # Two models with one tokenizer may pad their vocabularies to different sizes.
+    shared = min(logits.shape[-1], dense_logits.shape[-1])
+    log_p = logits[:, :shared].log_softmax(-1)
+    dense_log_p = dense_logits[:, :shared].to(logits).log_softmax(-1)
+    return {
+        "dense_loss": _losses(dense_logits, row),
+        "kl": (dense_log_p.exp() * (dense_log_p - log_p)).sum(-1),
+        "agreement": log_p.argmax(-1) == dense_log_p.argmax(-1),
+    }
+
+
+def _measure_rows(
+    model: Model, dense: Model | None, rows: Sequence[list[int]], length: int
+) -> list[Arrays]:
+    """Measure each position of some rows, which are run together, padded to `length`."""
+    ids = torch.tensor([row + [0] * (length - len(row)) for row in rows], device=model.device)
+    opened = torch.zeros_like(ids)  # [text, query]; it stays 0 in a model without gates
+
+    def count(layer: int, is_open: Tensor) -> None:  # [text, head, query, key]
+        opened.add_(is_open.sum((1, 3)))
+
+    states = model.network.hidden(ids, {"open": count})
+    logits = model.network.unembed(states[:, :-1])  # [text, pos, vocab]
+    if dense is not None:
+        dense_states = dense.network.hidden(ids.to(dense.device))
+        dense_logits = dense.network.unembed(dense_states[:, :-1])
+
+    results = []
+    for text, row in enumerate(rows):
+        own = (text, slice(len(row) - 1))  # the positions that predict a token, and not padding
+        found = {"loss": _losses(logits[own], row), "opened": opened[text, : len(row)]}
+        model.check_finite(found["loss"])
+        if dense is not None:
+            found |= _against_dense(logits[own], dense_logits[own], row)
+            dense.check_finite(found["dense_loss"])
+        results.append({name: as_array(values) for name, values in found.items()})
+    return results
+
+
 @analysis
 def measure(
     model: Model,
     texts: Any = None,
     *,
+    dense: Model | None = None,
     context: Length | None = None,
     cache: PathLike | None = None,
 ) -> Quality:
-    """Loss and density on one BOS token and the first `context - 1` tokens of each text.
+    """Measure how well a model predicts text, and how many of its attention edges are open.
 
-    `texts` holds strings, or names a text or JSONL file. The default is the shipped evaluation
-    text. Without a `context`, texts are cut at 64 tokens. A sparse model may be measured past its
-    trained length.
+    Each text is read as one BOS token and its first `context - 1` tokens.
+
+    Args:
+        model: A dense or a sparse model. It may be measured past its trained length.
+        texts: A list of strings, or the path of a text or JSONL file. The default is the shipped
+            evaluation text.
+        dense: A model with the same tokenizer, to compare the predictions with.
+        context: How many tokens of each text to read. At least one text must be that long.
+            Without it, texts are cut at 64 tokens.
+        cache: A folder that keeps each text's result, so that a repeated call is fast.
+
+    Returns:
+        A `Quality`. `.loss` is the next-token cross-entropy in nats, `.density` is the share of
+        attention edges that are open, and `.edges_per_token` is their number for each token.
+        `.by_position` and `.spans()` are tables by position. With `dense`, there are three more
+        means over the predicted positions: `.dense_loss`, `.kl`, which is KL(dense || model) in
+        nats, and `.agreement`, the share at which both models have the same top token.
+
+    Example:
+        >>> dense = sc.load_model("gpt2")
+        >>> quality = sc.measure(sc.load_model("sparse-gpt2", base=dense), dense=dense)
+        >>> quality.density, quality.kl, quality.agreement
     """
     if context is not None:
         model.check_window(context)
-    network, rows = model.network, _rows(model, texts, context)
+    heads = math.prod(model.shape)
+    rows = _rows(model, texts, context)
     lengths = np.array([len(row) for row in rows])
     longest = int(lengths.max())
 
-    def work(some: Sequence[list[int]]) -> list[Arrays]:
-        padded = torch.tensor([row + [-1] * (longest - len(row)) for row in some]).to(model.device)
-        opened = torch.zeros_like(padded)  # [text, query]
-
-        def count(layer: int, is_open: torch.Tensor) -> None:
-            opened.add_(is_open.sum((1, 3)))
-
-        states = network.hidden(padded.clamp(min=0), {"open": count})
-        logits = network.unembed(states[:, :-1]).flatten(0, 1)
-        losses = F.cross_entropy(logits, padded[:, 1:].flatten(), ignore_index=-1, reduction="none")
-        model.check_finite(losses)
-        each = zip(some, as_array(losses.view(len(some), -1)), as_array(opened), strict=True)
-        return [{"loss": a[: len(row) - 1], "opened": b[: len(row)]} for row, a, b in each]
-
+    method: object = "measure"
+    bytes_per_token = 8 * model.vocab + 24 * model.shape[1] * longest  # logits, and attention
+    if dense is not None:
+        check_same_tokens(model, dense)
+        dense.check_window(longest)
+        bytes_per_token += 4 * dense.vocab
+        if cache is not None:
+            method = ("measure", dense.digest, dense.device.type)
     results = map_items(
         f"Measuring {model.name}",
         model,
         rows,
-        work,
-        chunk=batch_size(model.device, longest * (8 * model.vocab + 24 * model.shape[1] * longest)),
-        method="measure",
+        lambda some: _measure_rows(model, dense, some, longest),
+        chunk=batch_size(model.device, longest * bytes_per_token),
+        method=method,
         cache=cache,
     )
-    losses, opened = (pd.DataFrame(stacked(results, name)) for name in ("loss", "opened"))
-    heads = math.prod(model.shape)
-    if not model.is_sparse:
+
+    def mean(name: str) -> float:
+        return float(np.concatenate([found[name] for found in results]).mean())
+
+    # Both tables are [text, pos], with NaN past the end of a text.
+    losses = pd.DataFrame(stacked(results, "loss"))
+    opened = pd.DataFrame(stacked(results, "opened"))
+    if not model.is_sparse:  # Every query reads all keys up to its own.
         opened += heads * np.arange(1, longest + 1)
     by_position = {"loss": losses.mean(), "edges_per_token": opened.mean(), "texts": losses.count()}
     total = float(opened.sum().sum())
-    return Quality(
-        loss=float(losses.sum().sum() / (lengths - 1).sum()),
+    quality = Quality(
+        loss=mean("loss"),
         density=total / float(heads * (lengths * (lengths + 1) / 2).sum()),
         edges_per_token=total / float(lengths.sum()),
         by_position=pd.DataFrame(by_position, index=losses.columns).rename_axis("position"),
+    )
+    if dense is None:
+        return quality
+    return replace(
+        quality, dense_loss=mean("dense_loss"), kl=mean("kl"), agreement=mean("agreement")
     )
 
 

@@ -43,12 +43,12 @@ def tell(*sentences: object) -> None:
 
 
 PUBLISHED: Any = read_data("published.json")
-COST = ("loss", "density", "edges_per_token", "dense_loss")
+COST = ("loss", "density", "edges_per_token", "dense_loss", "kl", "agreement")
 
 
 def measured_price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]:
-    before, after = (measure(model, cache=cache) for model in (dense, sparse))
-    return after.summary() | {"dense_loss": before.loss}
+    """Measure every number of `COST` on the evaluation text."""
+    return measure(sparse, dense=dense, cache=cache).summary()
 
 
 def _is_as_shipped(dense: Model, sparse: Model) -> bool:
@@ -78,15 +78,19 @@ def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]
         cost = {name: sparse.card["quality"][name] for name in COST}
     else:
         cost = measured_price(dense, sparse, cache)
-    loss, before = cost["loss"], cost["dense_loss"]
-    gate = f"{sparse.card['gate']} gate, " if sparse.card else ""
-    rehearsed = ", ".join(sparse.card.get("rehearsed", [])) or "nothing"
-    text = (
-        f"{sparse.name}: {gate}density {cost['density']:.2%}, loss {loss:.2f} against "
-        f"{before:.2f} nats ({loss - before:+.2f})"
-        + (f"; rehearsed: {rehearsed}." if sparse.card else ".")
-    )
-    return cost | {"text": text}
+
+    facts = [
+        f"density {cost['density']:.2%}",
+        f"loss {cost['loss']:.2f} against {cost['dense_loss']:.2f} nats "
+        f"({cost['loss'] - cost['dense_loss']:+.2f})",
+        f"KL {cost['kl']:.2f} nats",
+        f"top-token agreement {cost['agreement']:.0%}",
+    ]
+    text = ", ".join(facts)
+    if sparse.card:
+        rehearsed = ", ".join(sparse.card.get("rehearsed", [])) or "nothing"
+        text = f"{sparse.card['gate']} gate, {text}; rehearsed: {rehearsed}"
+    return cost | {"text": f"{sparse.name}: {text}."}
 
 
 def bands(results: Sequence[Comparison[Any]]) -> str:

@@ -220,8 +220,7 @@ def _complete_card(dense: Model, folder: Path, texts: list[str] | None) -> None:
     """Measure the saved adapter: on text, and on rehearsed tasks' prompts that no figure uses."""
     card = read_card(folder)
     sparse = replace(_view(dense, load_adapter(folder, dense.stored)), card=card)
-    quality: dict[str, Any] = measure(sparse, texts).summary()
-    quality["dense_loss"] = measure(dense, texts).loss
+    quality: dict[str, Any] = measure(sparse, texts, dense=dense).summary()
     quality["text"] = "the shipped evaluation text" if texts is None else "the user's"
     quality["by_position"] = by_position(dense, sparse, texts)
     quality["accuracy"] = {
