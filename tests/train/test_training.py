@@ -244,7 +244,10 @@ def test_stages_continue_from_each_other_and_are_recorded(folders, tmp_path, cap
     assert "Rehearsing ioi" in said
     assert "Estimated time" in said
     card = sc.load_model(tmp_path / "stage-2").card
-    assert (card["rehearsed"], card["runs_tried"], card["tokens_seen"]) == (["ioi"], 3, 768)
+    assert (card["rehearsed"], card["runs_tried"]) == (["ioi"], 3)
+    rehearsing, plain = (stage["tokens"] for stage in card["stages"])
+    assert 3 * 3 * 32 < rehearsing < plain == 3 * 4 * 32  # A rehearsal row ends in padding.
+    assert card["tokens_seen"] == rehearsing + plain
     assert [stage["recipe"]["density"] for stage in card["stages"]] == [0.2, 0.1]
     assert pd.read_csv(tmp_path / "stage-2" / "log.csv")["stage"].tolist() == [1, 1, 1, 2, 2, 2]
     first, second = (weights(tmp_path / f"stage-{n}")["updates.0.up.b"] for n in (1, 2))
