@@ -22,7 +22,7 @@ TEXT = {"text": EXPECTED["text"], "validation": EXPECTED["text"][-1:]}
 
 @pytest.fixture(autouse=True)
 def _in_float32(monkeypatch):
-    monkeypatch.setattr("sparse_circuits.train.data.has_fast_bf16", lambda device: False)
+    monkeypatch.setattr("sparse_circuits.train.precision.has_fast_bf16", lambda device: False)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,8 @@ from sparse_circuits.models.adapter import Adapter
 from sparse_circuits.support import runtime
 from sparse_circuits.support.files import SCRATCH
 from sparse_circuits.support.tables import read_texts
-from sparse_circuits.train import data, objective
+from sparse_circuits.train import objective
+from sparse_circuits.train import precision as train_precision
 
 SMALL = {"steps": 2, "batch": 2, "context": 32, "rank": 2}
 
@@ -81,8 +82,8 @@ def test_training_that_runs_out_of_memory_says_how_to_resume(folders, tmp_path, 
 
 @pytest.mark.parametrize(("free", "precision"), [(0, "float32"), (GIB, "bfloat16")])
 def test_the_precision_of_training_is_said(folders, tmp_path, monkeypatch, capsys, free, precision):
-    monkeypatch.setattr(data, "has_fast_bf16", lambda device: True)
-    monkeypatch.setattr(data, "free_bytes", lambda device: free)
+    monkeypatch.setattr(train_precision, "has_fast_bf16", lambda device: True)
+    monkeypatch.setattr(train_precision, "free_bytes", lambda device: free)
     sparse = sc.sparsify(folders[0], tmp_path, 0.1, steps=1, batch=2, context=16)
     assert f"multiplied in {precision}" in capsys.readouterr().err
     assert sparse.card["stages"][0]["precision"] == [precision]
@@ -90,7 +91,7 @@ def test_the_precision_of_training_is_said(folders, tmp_path, monkeypatch, capsy
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_training_works_in_mixed_precision(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr("sparse_circuits.train.data.has_fast_bf16", lambda device: True)
+    monkeypatch.setattr("sparse_circuits.train.precision.has_fast_bf16", lambda device: True)
     dense = tiny.load("llama", dtype=dtype)
     sparse = sc.sparsify(dense, tmp_path, steps=3, batch=2, recompute=True)
     assert sparse.card["quality"]["loss"] == pytest.approx(
@@ -100,7 +101,7 @@ def test_training_works_in_mixed_precision(tmp_path, monkeypatch, dtype):
 
 
 def test_bfloat16_weights_train_without_fast_bfloat16(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "has_fast_bf16", lambda device: False)
+    monkeypatch.setattr(train_precision, "has_fast_bf16", lambda device: False)
     for rank in (2, None):
         sparse = sc.sparsify(
             tiny.load(dtype="bfloat16"), tmp_path / str(rank), steps=2, batch=2, rank=rank
@@ -109,10 +110,10 @@ def test_bfloat16_weights_train_without_fast_bfloat16(tmp_path, monkeypatch):
 
 
 def test_pythias_ungated_student_equals_its_exact_teacher(monkeypatch):
-    monkeypatch.setattr(data, "has_fast_bf16", lambda device: True)
+    monkeypatch.setattr(train_precision, "has_fast_bf16", lambda device: True)
     model = sc.load_model("pythia-70m", device="cpu")
     ids = torch.tensor([model.encode(list(read_texts(None))[1])[:64]])
-    network = data.working_copy(model)
+    network = train_precision.working_copy(model)
     student = Adapter(network, "budget", 1e4, 2).attached(network)
     ours, theirs = (
         x.log_softmax(-1) for x in (student.unembed(student.hidden(ids)), model.logits(ids))

@@ -16,10 +16,12 @@ from sparse_circuits.core.sites import Tape
 from sparse_circuits.models.adapter import Adapter
 from sparse_circuits.models.sampling import FREE, sample
 from sparse_circuits.support.files import read_tensors
-from sparse_circuits.train import data, objective
-from sparse_circuits.train.data import Batches, opening_rows
+from sparse_circuits.train import objective
+from sparse_circuits.train import precision as train_precision
+from sparse_circuits.train.data import Batches
 from sparse_circuits.train.recipe import make_recipe
 from sparse_circuits.train.sparsify import read_stages
+from sparse_circuits.train.text import opening_rows
 
 SMALL = {"batch": 4, "context": 32, "rank": 4, "pool": 3}
 MIXED = SMALL | {"context": 48, "short_context": 24, "long_share": 0.5}
@@ -87,9 +89,9 @@ def test_the_sampled_vocabulary_estimates_the_whole_kl(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_bfloat16_working_copy_predicts_what_the_model_does(gpt2, monkeypatch):
-    monkeypatch.setattr(data, "has_fast_bf16", lambda device: True)
+    monkeypatch.setattr(train_precision, "has_fast_bf16", lambda device: True)
     ids = torch.tensor([gpt2.encode("When Mary and John went to the store, John gave a drink to")])
-    network = data.working_copy(gpt2)
+    network = train_precision.working_copy(gpt2)
     ours = network.unembed(network.hidden(ids)).log_softmax(-1)
     theirs = gpt2.logits(ids).log_softmax(-1)
     assert 0 < (theirs.exp() * (theirs - ours)).sum(-1).mean() < 2e-3

@@ -11,8 +11,8 @@ from ..core.network import Network
 from ..core.objective import Batch, Controller, Goal, Loss, Pressure, Reading, add_gradient
 from ..models.adapter import Adapter
 from ..support import ranks
-from .data import seed_for
 from .recipe import Recipe
+from .seeds import seed_for
 
 
 def goal_of(recipe: Recipe) -> Goal:

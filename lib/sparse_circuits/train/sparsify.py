@@ -1,58 +1,39 @@
-"""`sparsify`: one stage of post-training in a folder that it can resume from, or several."""
+"""`sparsify`: post-train a model in a folder that it can resume from, in one stage or several."""
 
 import json
 import math
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel, Field
 
 from ..analyses.quality import measure
-from ..analyses.scores import score_task
-from ..models.adapter import (
-    CARD,
-    Adapter,
-    load_adapter,
-    read_card,
-    save_adapter,
-    trained_length,
-)
+from ..models.adapter import CARD, Adapter, load_adapter, read_card
 from ..models.identity import weights_hash
 from ..models.load import check_loaded_as, load_model
 from ..models.model import Model
 from ..support import ranks
 from ..support.checks import Number, PathLike, checked, validated
 from ..support.errors import InputError, check_choice
-from ..support.files import DATA, check_version, read_json, staged, writable_folder, write_json
-from ..support.runtime import (
-    check_room,
-    device_name,
-    duration,
-    has_fast_bf16,
-    is_out_of_memory,
-    own_bars,
-    say,
-)
+from ..support.files import writable_folder, write_json
+from ..support.runtime import check_room, duration, has_fast_bf16, is_out_of_memory, say
 from ..support.tables import read_texts
-from ..tasks.read import load_task
+from .card import complete_card, save_result, sparse_view
 from .cost import training_cost
 from .cost import training_flops as training_flops
-from .data import POOL, Batches, rehearsal_skills
+from .data import Batches
 from .folder import Origin, check_same_base, claim, find_origin, read_run, resumed_settings
 from .loop import CHECKPOINT, Options, State, earlier_log, make_optimiser, train
 from .memory import training_bytes
 from .objective import controller_after
-from .recipe import Recipe, make_recipe, migrated, recipe_after
+from .recipe import Recipe, recipe_after
+from .rehearsal import rehearsal_skills
+from .stages import read_stages as read_stages
+from .text import Text
 
-VALIDATION_SEED = 1000
-MOST_MEASURED = 2048  # tokens in a row of a card's table, which the shipped text can always fill
 POOL_BYTES = 6  # for each number of a pool's states: in parts, joined, and as written
-PRECISIONS = {16: "bfloat16", 32: "float32", 64: "float64"}  # by the bits that a log records
 SAVE_MEMORY = "Use --accumulate or --recompute, with which a run also resumes, or lower batch."
-Text = Iterable[str] | PathLike | None
 
 
 @checked
@@ -67,15 +48,49 @@ def sparsify(
 ) -> Model:
     """Post-train a dense model to use few attention edges, and return the saved sparse model.
 
-    `settings` are the fields of `Recipe` and of `Options`, and these: `init` is an adapter to
-    continue from, `text` replaces text sampled from the model, and `validation` replaces the text
-    that the model is measured on. The same call resumes a stopped run, and returns at once from
-    a finished one. A setting that such a call leaves out keeps its stored value.
+    A run can be stopped at any moment. The same call resumes it exactly, and returns at once if
+    it has finished. A setting that such a call leaves out keeps its stored value.
+
+    Args:
+        model: The dense model, either loaded or as a hub name or a folder.
+        out: A new or empty folder for the run, or the folder of a run to resume.
+        density: The share of attention edges to leave open, such as 0.005. Without it or
+            `loss_gap`, the gate's own target is used, which by default is a density of 0.003.
+        device: Where to load a model that is given by name. The default is a GPU, if there is one.
+        dtype: The type in which to load it: "float32", which is the default, or "bfloat16".
+        **settings: Any of these, or of the further settings in docs/training.md.
+            text: Passages to train on, as strings or as a text or JSONL file. The default is
+                text that is sampled from the dense model.
+            validation: Passages on which the result is measured, in place of the shipped text.
+            init: An adapter of this model to continue from, by its name or its folder.
+            gate: The name of the rule that opens attention edges.
+            loss_gap: A target in nats above the dense model's loss, in place of a density.
+            steps: How many steps to train for. The default is 2000.
+            batch: How many rows a step has. The default is 10.
+            context: The tokens in a long row, which is also the longest prompt that the result
+                takes. The default is 256.
+            rank: The rank of the LoRA, which is 32 by default. None trains whole matrices.
+            rehearse: Skills to practise during training, such as ["ioi"].
+            seed: The seed of every random draw.
+            accumulate: How many parts to run a batch in. More parts need less memory.
+            recompute: Whether to save memory by running each layer again in the backward pass.
+
+    Returns:
+        The sparse `Model`, as `load_model(out)` gives it. Its `.card["quality"]` holds its
+        density, its loss, and its KL divergence from the dense model.
+
+    Example:
+        >>> dense = sc.load_model("pythia-70m")
+        >>> sparse = sc.sparsify(dense, "runs/sparse-pythia", density=0.01, steps=500)
+        >>> sparse.card["quality"]["density"]
     """
     if isinstance(model, Model):
         check_loaded_as(model, device, dtype)
-    dense = model if isinstance(model, Model) else load_model(model, device=device, dtype=dtype)
-    settings |= {} if density is None else {"density": density}
+        dense = model
+    else:
+        dense = load_model(model, device=device, dtype=dtype)
+    if density is not None:
+        settings["density"] = density
     folder = train_stage(dense, out, **settings)
     if dense is model:
         return load_model(folder, base=dense)
@@ -93,7 +108,8 @@ def train_stage(
     validation: Text = None,
     **settings: Any,
 ) -> Path:
-    """`sparsify`, without loading the result."""
+    """Do what `sparsify` does, but return the folder and do not load the result."""
+    # Work out the recipe, and refuse what cannot be trained before anything is written.
     given = {name: settings.pop(name) for name in vars(Options()) if name in settings}
     options = validated(Options, given, "Training")
     if dense.is_sparse:
@@ -110,6 +126,7 @@ def train_stage(
     folder, network = writable_folder(folder), dense.stored
     texts = None if validation is None else list(read_texts(validation))
 
+    # Set up the adapter and the text. A folder takes only the run with this identity.
     adapter = Adapter(network, recipe.gate, recipe.gate_bias, recipe.rank, recipe.seed)
     if start:
         adapter.continue_from(load_adapter(start, network))
@@ -122,20 +139,14 @@ def train_stage(
     }
 
     def validate() -> dict[str, float]:
-        found = measure(_view(dense, adapter), texts)
+        found = measure(sparse_view(dense, adapter), texts)
         return {"validation_loss": found.loss, "validation_density": found.density}
 
-    with claim(folder, run, json.loads(json.dumps(identity)), origin):
+    # Train, save and measure. A resumed run skips whichever of these it has finished.
+    as_stored = json.loads(json.dumps(identity))  # JSON turns tuples into lists.
+    with claim(folder, run, as_stored, origin):
         if not (folder / CARD).exists():
-            optimiser, log = (
-                make_optimiser(adapter, recipe),
-                earlier_log(start or folder, origin.stage),
-            )
-            state = State(adapter, optimiser, controller_after(origin.earlier, recipe), log)
-            if start is None and (folder / CHECKPOINT).exists():
-                state.restore(folder)
-            elif start and ranks.is_first():
-                state.save(folder)  # from here on, the run does not need that adapter
+            state = _first_state(adapter, recipe, folder, origin, start)
             _announce(dense, batches, len(state.log))
             try:
                 train(state, batches, folder, options, validate)
@@ -144,11 +155,28 @@ def train_stage(
                     raise
                 raise InputError(f"Training ran out of memory. {SAVE_MEMORY}") from error
             if ranks.is_first():
-                _save(dense, state, batches, folder, origin)
+                save_result(dense, state, batches, folder, origin)
             ranks.barrier()
         if "quality" not in read_card(folder):
-            _complete_card(dense, folder, texts)
+            complete_card(dense, folder, texts)
     return folder
+
+
+def _first_state(
+    adapter: Adapter, recipe: Recipe, folder: Path, origin: Origin, start: Path | None
+) -> State:
+    """Return the state to train from: the folder's checkpoint, or else that before step 1."""
+    state = State(
+        adapter=adapter,
+        optimiser=make_optimiser(adapter, recipe),
+        controller=controller_after(origin.earlier, recipe),
+        earlier=earlier_log(start or folder, origin.stage),
+    )
+    if start is None and (folder / CHECKPOINT).exists():
+        state.restore(folder)
+    elif start and ranks.is_first():
+        state.save(folder)  # From here on, the run does not need the adapter in `start`.
+    return state
 
 
 def check_recipe(dense: Model, recipe: Recipe) -> None:
@@ -156,7 +184,8 @@ def check_recipe(dense: Model, recipe: Recipe) -> None:
     dense.check_window(max(recipe.lengths))
     for skill in recipe.rehearse:
         check_choice("skill to rehearse", skill, rehearsal_skills())
-    if recipe.batch < ranks.world()[1]:
+    _, processes = ranks.world()
+    if recipe.batch < processes:
         raise InputError("There are more processes than rows in a batch. Raise batch.")
     tokens = min(recipe.pool, math.ceil(recipe.steps / recipe.passes)) * sum(recipe.lengths)
     needed = POOL_BYTES * tokens * dense.stored.width
@@ -164,23 +193,25 @@ def check_recipe(dense: Model, recipe: Recipe) -> None:
 
 
 def _check_memory(dense: Model, recipe: Recipe, options: Options) -> None:
-    """A GPU raises an error when it is full, but a CPU's process is killed without a word."""
+    """Refuse a run that cannot fit a CPU's memory, where it would be killed without a word."""
     if dense.device.type == "cpu":
-        share = replace(options, accumulate=options.accumulate * ranks.world()[1])
+        _, processes = ranks.world()
+        share = replace(options, accumulate=options.accumulate * processes)
         peak = training_bytes(dense._hf.config, recipe, share, dense._hf.dtype)
         held = sum(weights.nbytes for weights in dense._hf.parameters())
         check_room("Beyond the weights, training", peak - held, dense.device, SAVE_MEMORY)
 
 
 def _announce(dense: Model, batches: Batches, done: int) -> None:
-    recipe, unembedding, sampled = batches.recipe, batches.network.unembedding, batches.rows is None
+    """Say what is about to be trained, and what the steps after the first `done` will cost."""
+    recipe, unembedding = batches.recipe, batches.network.unembedding
     cost = training_cost(
-        dense.flops_per_token,
-        2 * unembedding.numel(),
-        [recipe],
-        dense.device,
-        unembedding.dtype,
-        sampled,
+        blocks=dense.flops_per_token,
+        unembedding=2 * unembedding.numel(),
+        recipes=[recipe],
+        device=dense.device,
+        dtype=unembedding.dtype,
+        sampled=batches.rows is None,
     )
     seconds = (1 - done / recipe.steps) * cost.seconds
     aim = f"{recipe.density:.2%} density" if recipe.density else f"a loss gap of {recipe.loss_gap}"
@@ -189,126 +220,26 @@ def _announce(dense: Model, batches: Batches, done: int) -> None:
         f"at most {recipe.tokens:,} tokens in rows of up to {max(recipe.lengths)}, "
         f"{cost.flops:.1e} FLOP. Estimated time: {duration(seconds)}."
     )
-    is_denied = batches.precision == "float32" and has_fast_bf16(dense.device)
-    say(
-        f"The frozen weights are multiplied in {batches.precision}"
-        + (", as there is no room for a faster copy in bfloat16." if is_denied else ".")
-    )
+    precision = f"The frozen weights are multiplied in {batches.precision}"
+    if batches.precision == "float32" and has_fast_bf16(dense.device):
+        precision += ", as there is no room for a faster copy in bfloat16"
+    say(f"{precision}.")
     if recipe.rehearse:
         say(f"Rehearsing {', '.join(recipe.rehearse)}, which favours those tasks.")
     if done:
         say(f"Resuming after step {done:,}.")
 
 
-def _view(dense: Model, adapter: Adapter) -> Model:
-    """The sparse model, for measuring. It holds no second copy of the weights."""
-    network = adapter.attached(dense.stored, trainable=False)
-    return replace(dense, name=f"Sparse {dense.name}", _network=network, context=None)
-
-
-def by_position(dense: Model, sparse: Model, texts: list[str] | None) -> list[dict[str, Any]]:
-    """A card's table of both losses, over the trained length and at least 256 tokens."""
-    trained = min(MOST_MEASURED, trained_length(sparse.card) or 0)
-    context = min(dense.window, max(Recipe.context, trained))
-    if texts:
-        context = max(len(dense.encode(text, most=context)) for text in texts)
-    ours, theirs = (measure(model, texts, context=context).spans() for model in (sparse, dense))
-    return ours.assign(dense_loss=theirs["loss"]).to_dict("records")
-
-
-def _complete_card(dense: Model, folder: Path, texts: list[str] | None) -> None:
-    """Measure the saved adapter: on text, and on rehearsed tasks' prompts that no figure uses."""
-    card = read_card(folder)
-    sparse = replace(_view(dense, load_adapter(folder, dense.stored)), card=card)
-    quality: dict[str, Any] = measure(sparse, texts, dense=dense).summary()
-    quality["text"] = "the shipped evaluation text" if texts is None else "the user's"
-    quality["by_position"] = by_position(dense, sparse, texts)
-    quality["accuracy"] = {
-        name: score_task(sparse, load_task(name, sparse, n=64, seed=VALIDATION_SEED)).accuracy
-        for name in card["rehearsed"]
-    }
-    say("Density {density:.2%}; loss {loss:.3f}, against {dense_loss:.3f} dense.".format(**quality))
-    card["quality"] = card["stages"][-1]["quality"] = quality
-    if ranks.is_first():
-        write_json(folder / CARD, card)
-        for name in (POOL, CHECKPOINT):
-            (folder / name).unlink(missing_ok=True)
-
-
-def _save(dense: Model, state: State, batches: Batches, folder: Path, origin: Origin) -> None:
-    recipe = batches.recipe
-    if dense.source is None:  # a model that came from memory has no other home
-        with staged(folder / "base") as scratch, own_bars():
-            dense._hf.save_pretrained(scratch)
-            dense.tokenizer.save_pretrained(scratch)
-    hardware, processes = device_name(dense.device), ranks.world()[1]
-    totals = batches.totals()
-    stage = {
-        "number": origin.stage,
-        "init": origin.init,
-        "recipe": asdict(recipe),
-        "longest": totals.longest,
-        "text": batches.text_digest or "sampled from the dense model",
-        "tokens": totals.tokens,
-        "seconds": round(sum(row["seconds"] for row in state.log)),
-        "hardware": f"{hardware}, in each of {processes} processes" if processes > 1 else hardware,
-        "precision": sorted({PRECISIONS[int(row["bits"])] for row in state.log if "bits" in row}),
-        "log_multiplier": state.controller.integral,
-        "log_late_weight": state.controller.late_integral,
-    }
-    stages = [*origin.earlier, stage]
-    card = {
-        "base": {
-            "source": dense.source or "base",
-            "revision": dense.revision,
-            "weights_hash": weights_hash(dense.stored),
-        },
-        "gate": recipe.gate,
-        "gate_bias": recipe.gate_bias,
-        "rank": recipe.rank,
-        "seed": recipe.seed,
-        "tokens_seen": sum(stage["tokens"] for stage in stages),
-        "rehearsed": sorted({skill for stage in stages for skill in stage["recipe"]["rehearse"]}),
-        "stages": stages,
-    }
-    save_adapter(folder, state.adapter, card)
-
-
-VERSION = 3
-
-
-class _File(BaseModel):
-    shared: dict[str, Any]
-    stages: list[dict[str, Any]] = Field(min_length=1)
-    options: Options = Options()
-
-
-def read_stages(recipe: str) -> dict[str, Any]:
-    """A shipped recipe, or a file like them, with its shared settings put into every stage."""
-    path = Path(recipe)
-    if not path.suffix:
-        check_choice(
-            "recipe (or file)", recipe, [p.stem for p in (DATA / "recipes").glob("*.json")]
-        )
-        path = DATA / "recipes" / f"{recipe}.json"
-    record = read_json(path)
-    check_version(record, VERSION, path)
-    validated(_File, record, path)
-    record["stages"] = [record["shared"] | stage for stage in record["stages"]]
-    record["stages"] = [migrated(stage, record["version"]) for stage in record["stages"]]
-    for stage in record["stages"]:
-        make_recipe(stage)
-    for name in record.setdefault("options", {}):
-        check_choice("option of a recipe", name, vars(Options()))
-    return record
-
-
 def train_stages(
     dense: Model, record: dict[str, Any], out: PathLike, init: PathLike | None, **options: Any
 ) -> Path:
-    """Train into `out/stage-1`, `out/stage-2` and so on. Returns the last stage's folder."""
+    """Train the stages of `record`, from `read_stages`, and return the last one's folder.
+
+    They go into `out/stage-1`, `out/stage-2` and so on. `options` go to `train_stage`.
+    """
+    # Check every stage before the first one trains.
     earlier: dict[str, Any] = {}
-    for number, settings in enumerate(record["stages"], 1):  # refuse any before the first trains
+    for number, settings in enumerate(record["stages"], 1):
         folder = Path(out) / f"stage-{number}"
         run = read_run(folder)
         if number == 1 and (start := find_origin(folder, run, init)[1]):
@@ -316,6 +247,7 @@ def train_stages(
         recipe = recipe_after(earlier, resumed_settings(run, settings), dense.window)
         check_recipe(dense, recipe)
         earlier = asdict(recipe)
+
     for number, settings in enumerate(record["stages"], 1):
         folder = Path(out) / f"stage-{number}"
         init = train_stage(dense, folder, init=init, **record["options"] | options, **settings)
