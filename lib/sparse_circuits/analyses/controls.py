@@ -19,6 +19,8 @@ from .quality import SHORT, Quality, measure
 
 TOLERANCE = 0.02  # of the level that is asked for
 ROUNDS = 18  # of bisection
+# A control is tuned on a part of the evaluation text: one passage in this many.
+DENSITY_STRIDE, LOSS_STRIDE = 12, 4
 
 
 def _check(dense: Model) -> None:
@@ -27,6 +29,7 @@ def _check(dense: Model) -> None:
 
 
 def _on_sample(model: Model, every: int, cache: PathLike | None) -> Quality:
+    """Measure `model` on one in `every` passages of the evaluation text."""
     texts = list(read_texts(None))[::every]
     return measure(model, texts, cache=cache)
 
@@ -38,11 +41,15 @@ def _bisect(
     start: float,
     end: float,
 ) -> Model:
-    """The model whose level, which rises from `start` to `end`, is within 2% of `level`."""
+    """Search for a setting at which the model `make(setting)` has `level`, to within 2%.
+
+    `level_of` measures a model. Its result must rise as the setting goes from `start` to `end`.
+    """
     nearest = math.inf
     for _ in range(ROUNDS):
         middle = (start + end) / 2
-        found = level_of(model := make(middle))
+        model = make(middle)
+        found = level_of(model)
         if abs(found / level - 1) < TOLERANCE:
             return model
         nearest = min(nearest, found, key=lambda other: abs(other - level))
@@ -60,11 +67,11 @@ def with_threshold(dense: Model, threshold: float) -> Model:
 
 
 def threshold_control(dense: Model, density: float, cache: PathLike | None = None) -> Model:
-    """`with_threshold`, at the threshold that gives `density` on a part of the evaluation text."""
+    """Close the weakest attention edges, until a part of the evaluation text has `density`."""
     _check(dense)
     return _bisect(
         lambda logit: with_threshold(dense, 1 / (1 + math.exp(-logit))),
-        lambda control: _on_sample(control, 12, cache).density,
+        lambda control: _on_sample(control, DENSITY_STRIDE, cache).density,
         density,
         start=16,
         end=-40,
@@ -76,14 +83,18 @@ def random_control(dense: Model, density: float, seed: Whole = 0) -> Model:
     _check(dense)
     rng = torch.Generator().manual_seed(seed)
     draws = torch.rand(*dense.shape, RandomGate.PERIOD, RandomGate.PERIOD, generator=rng)
-    counted = draws[(..., *torch.tril_indices(SHORT, SHORT))].flatten()  # where density is stated
+
+    # A density is stated for the first SHORT tokens, so count the draws of their causal pairs.
+    queries, keys = torch.tril_indices(SHORT, SHORT)
+    counted = draws[..., queries, keys].flatten()
     wanted = density * len(counted)
     if abs(round(wanted) / wanted - 1) >= TOLERANCE:
         raise InputError(
             f"A density of {density:g} is {wanted:.2g} attention edges on {SHORT} tokens, which no "
             "mask can have. Ask for a higher one."
         )
-    gates = [RandomGate(chosen) for chosen in draws <= counted.kthvalue(round(wanted)).values]
+    is_open = draws <= counted.kthvalue(round(wanted)).values  # [layer, head, query, key]
+    gates = [RandomGate(chosen) for chosen in is_open]
     return replace(dense, name="Random mask", _network=dense.stored.with_gates(gates))
 
 
@@ -105,14 +116,14 @@ def with_noise(dense: Model, scale: float, seed: int) -> Model:
 def noise_control(
     dense: Model, gap: float, seed: Whole = 0, cache: PathLike | None = None
 ) -> Model:
-    """`with_noise`, at the scale that costs `gap` nats on a part of the evaluation text."""
+    """Add as much noise to the weights as costs `gap` nats on a part of the evaluation text."""
     _check(dense)
-    if gap == 0:  # there is no damage to match
+    if gap == 0:  # There is no damage to match.
         return with_noise(dense, 0.0, seed)
-    before = _on_sample(dense, 4, cache).loss
+    before = _on_sample(dense, LOSS_STRIDE, cache).loss
     return _bisect(
         lambda log_scale: with_noise(dense, math.exp(log_scale), seed),
-        lambda control: _on_sample(control, 4, cache).loss - before,
+        lambda control: _on_sample(control, LOSS_STRIDE, cache).loss - before,
         gap,
         start=-11,
         end=1,
@@ -128,7 +139,30 @@ def control(
     *,
     cache: PathLike | None = None,
 ) -> Model:
-    """A "threshold" or "random" mask of density `level`, or "noise" that costs `level` nats."""
+    """Make an untrained model that is as sparse, or as damaged, as a sparse model.
+
+    A sparse model is both sparser and worse than its dense one. Running an analysis on a control
+    shows how much of a finding comes from one of those alone.
+
+    Args:
+        dense: The dense model, which is left unchanged.
+        kind: "threshold" closes every attention edge whose weight is below a threshold.
+            "random" closes a fixed random set of attention edges. "noise" closes none, and adds
+            Gaussian noise to the matrices of the blocks.
+        level: For a mask, this is the density to reach. For noise, it is the loss to add, in
+            nats. It is met to within 2%, and a level that cannot be met is refused.
+        seed: The seed of the random mask or of the noise.
+        cache: A folder that keeps the measurements by which a threshold or the noise is tuned.
+            They are made on a part of the evaluation text.
+
+    Returns:
+        A `Model`, which the analyses take like any other.
+
+    Example:
+        >>> dense = sc.load_model("gpt2")
+        >>> masked = sc.control(dense, "threshold", 0.003)
+        >>> sc.measure(masked, dense=dense).kl
+    """
     if kind != "noise":
         validated(Share, level, "A mask's density")
     if kind == "threshold":

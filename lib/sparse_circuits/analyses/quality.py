@@ -34,6 +34,8 @@ SHORT = 64  # tokens over which a density is stated
 
 @dataclass(frozen=True)
 class Quality:
+    """What `measure` found."""
+
     loss: float  # next-token cross-entropy, in nats
     density: float
     edges_per_token: float  # open attention edges, over all heads
@@ -49,7 +51,7 @@ class Quality:
         return {name: value for name, value in vars(self).items() if isinstance(value, float)}
 
     def spans(self) -> pd.DataFrame:
-        """`by_position`, averaged over the first 64 positions and then over each doubling."""
+        """Average `by_position` over the first 64 positions, and then over each doubling."""
         rows = []
         doublings = [(position // SHORT).bit_length() for position in self.by_position.index]
         for _, span in self.by_position.groupby(np.array(doublings)):
@@ -60,7 +62,7 @@ class Quality:
 
 
 def _long_rows(model: Model, context: int) -> list[list[int]]:
-    """The long evaluation passages. As many are joined as it takes to fill each row."""
+    """Return rows of the long evaluation passages. Each joins as many as it takes to fill it."""
     rows, passages = [], []
     for passage in read_texts(LONG_EVALUATION):
         passages.append(passage)
@@ -71,6 +73,7 @@ def _long_rows(model: Model, context: int) -> list[list[int]]:
 
 
 def _rows(model: Model, texts: Any, context: int | None) -> list[list[int]]:
+    """Return the token ids of each text that has a token to predict, cut at `context`."""
     length = context or min(SHORT, model.window)
     if texts is None and length > SHORT:
         rows = _long_rows(model, length)
@@ -229,12 +232,39 @@ def skills(
     *,
     cache: PathLike | None = None,
 ) -> pd.DataFrame:
-    """Accuracy and effect on `n` prompts of each skill, and those of `dense` if it is given."""
-    models = {"": model}
+    """Score a model on the built-in tasks, to find a behaviour that it has lost.
+
+    A skill whose words the model's tokenizer splits is left out, with a note.
+
+    Args:
+        model: The model to score.
+        dense: A model with the same tokenizer, which is scored on the same prompts.
+        names: The name of a skill, such as "ioi", or a list of them. The default is all.
+        n: How many prompts of each skill to use.
+        seed: The seed that draws the prompts.
+        cache: A folder that keeps each prompt's result, so that a repeated call is fast.
+
+    Returns:
+        A DataFrame with a row for each `skill`. `effect` is the mean metric on the clean prompts
+        minus that on the corrupt ones, and `accuracy` is that of `score_task`. `rehearsed` says
+        whether training practised the skill, and `held_back` whether it was kept out of every
+        choice of a shipped model. With `dense`, there are also `dense_accuracy`, `dense_effect`,
+        and `kept`, which is `effect / dense_effect`.
+
+    Example:
+        >>> dense = sc.load_model("gpt2")
+        >>> sparse = sc.load_model("sparse-gpt2", base=dense)
+        >>> sc.skills(sparse, dense, ["ioi", "induction"], n=16)
+    """
+    models = {"": model}  # by the prefix of their columns
     if dense is not None:
-        check_same_tokens(model, models.setdefault("dense_", dense))
+        check_same_tokens(model, dense)
+        models["dense_"] = dense
+    if isinstance(names, str):
+        names = [names]
+
     rows = []
-    for name in [names] if isinstance(names, str) else names:
+    for name in names:
         check_choice("skill", name, SKILLS)
         try:
             task = load_task(name, model, n, seed)
@@ -247,7 +277,7 @@ def skills(
         row["held_back"] = name in GROUPS["held_back"]
         for prefix, each in models.items():
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*cannot do")  # the table says so
+                warnings.filterwarnings("ignore", ".*cannot do")  # The table shows that.
                 scores = score_task(each, task, cache=cache)
             row[f"{prefix}accuracy"] = scores.accuracy
             row[f"{prefix}effect"] = float((scores.clean - scores.corrupt).mean())

@@ -69,17 +69,18 @@ class Update(nn.Module):
 
 
 class Updated(nn.Module):
-    """A frozen linear map with its update, unmerged."""
+    """A frozen linear map and its update, which are kept apart."""
 
     def __init__(self, base: nn.Module, update: Update, trainable: bool) -> None:
         super().__init__()
         self.base, self.update, self.trainable = base, update, trainable
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.trainable:  # the numbers of the merged model, without keeping a copy of it
+        if not self.trainable:
+            # Merge for this one product. That gives the merged model's numbers, and keeps no copy.
             return self.update.add_to(copy.deepcopy(self.base)).to(x.dtype)(x)
-        matrix, update = weight(self.base), self.update
-        rows = x.flatten(0, -2).to(matrix.dtype)
+        matrix, update = weight(self.base), self.update  # The matrix is [in, out].
+        rows = x.flatten(0, -2).to(matrix.dtype)  # [token, in]
         frozen_bias: Any = self.base.bias
         bias = (update.bias if frozen_bias is None else update.bias + frozen_bias).to(rows.dtype)
         if update.rank is None:
@@ -91,6 +92,8 @@ class Updated(nn.Module):
 
 
 class Adapter(nn.Module):
+    """All that training learns: a gate for each layer, and an update for each linear map."""
+
     def __init__(
         self, network: Network, gate: str, gate_bias: float, rank: int | None, seed: int = 0
     ) -> None:
@@ -107,7 +110,7 @@ class Adapter(nn.Module):
         self.to(network.device, torch.promote_types(network.unembedding.dtype, torch.float32))
 
     def attached(self, network: Network, trainable: bool = True) -> Network:
-        """A sparse view of `network`, which itself stays dense."""
+        """Return a sparse view of `network`, which itself stays dense."""
         return network.with_maps(
             lambda layer, name, linear: Updated(linear, self.updates[layer][name], trainable)
         ).with_gates(self.gates)
@@ -116,7 +119,8 @@ class Adapter(nn.Module):
     def continue_from(self, earlier: "Adapter") -> None:
         """Compute what `earlier` does. Any further rank starts with b = 0, and so adds nothing."""
         for ours, theirs in zip(self.parameters(), earlier.parameters(), strict=True):
-            ours[tuple(map(slice, theirs.shape))] = theirs
+            corner = tuple(slice(size) for size in theirs.shape)
+            ours[corner] = theirs
 
     def merged(self, network: Network) -> Network:
         """Give `network`'s modules new weights with the updates added in, and gate it."""
@@ -159,7 +163,7 @@ class _Stage(BaseModel):
 
 
 class Card(BaseModel):
-    """What loading an adapter relies on."""
+    """The fields of a card that loading an adapter relies on."""
 
     base: _Base
     gate: GateName
@@ -170,6 +174,7 @@ class Card(BaseModel):
 
 
 def read_card(folder: Path) -> dict[str, Any]:
+    """Read and check the card of the adapter in `folder`."""
     card = read_json(folder / CARD)
     check_version(card, VERSION, folder / CARD)
     validated(Card, card, folder / CARD)
@@ -177,7 +182,7 @@ def read_card(folder: Path) -> dict[str, Any]:
 
 
 def trained_length(card: dict[str, Any]) -> int | None:
-    """Tokens in the longest row of any stage."""
+    """Return the number of tokens in the longest row of any stage, or None without a card."""
     lengths = (
         stage.get("longest") or stage["recipe"]["context"] for stage in card.get("stages", [])
     )

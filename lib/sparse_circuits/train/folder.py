@@ -40,24 +40,28 @@ class Origin:
 
 
 def read_run(folder: Path) -> Record:
-    """The folder's `run.json`, with every setting of today's `Recipe`. Empty for a new folder."""
+    """Return the folder's `run.json` in today's format, or {} if the folder has none."""
     if not (folder / RUN).exists():
         return {}
-    check_version(run := read_json(folder / RUN), VERSION, folder / RUN)
+    run = read_json(folder / RUN)
+    check_version(run, VERSION, folder / RUN)
     if run["version"] < 3:
         run["base"] = {"fingerprint": run.get("base")}
     return asdict(Recipe()) | migrated(run, run["version"])
 
 
 def resumed_settings(run: Record, given: Record) -> Record:
-    """`given`, and from the stored `run` whatever that leaves out."""
-    stored = {each.name: run[each.name] for each in fields(Recipe) if run}
+    """Return the `given` settings, and the stored `run`'s value for each that they leave out."""
+    if not run:
+        return dict(given)
+    stored = {each.name: run[each.name] for each in fields(Recipe)}
     if given.get("density") is not None or given.get("loss_gap") is not None:
-        stored = {k: v for k, v in stored.items() if k not in ("density", "loss_gap")}
+        del stored["density"], stored["loss_gap"]  # A given target replaces either kind.
     return stored | given
 
 
 def origin_in(adapter: Path | None) -> Origin:
+    """Return the origin of a run that begins from `adapter`, or else from the dense model."""
     if adapter is None:
         return Origin()
     card = read_card(adapter)
@@ -68,7 +72,7 @@ def origin_in(adapter: Path | None) -> Origin:
 
 
 def _stages_up_to(checksum: str, adapters: list[Path]) -> list[Record] | None:
-    """The stages behind the weights with that checksum, if some card still lists them."""
+    """Return the stages behind the weights with that checksum, if some card still lists them."""
     for card in map(read_card, adapters):
         began_from = [stage.get("init") for stage in card["stages"]] + [card["sha256"]]
         if checksum in began_from:
@@ -77,11 +81,13 @@ def _stages_up_to(checksum: str, adapters: list[Path]) -> list[Record] | None:
 
 
 def _stored_origin(folder: Path, run: Record, given: Path | None) -> Origin:
+    """Return the origin that `run` records. `given` is the adapter that this call names."""
     if "stage" in run:
         return Origin(**{each.name: run[each.name] for each in fields(Origin)})
     if run.get("init") is None:
         return Origin()
-    # Version 1 has only the checksum.
+
+    # Version 1 stored only a checksum, so look for a card that lists the earlier stages.
     if (folder / CARD).exists():
         stages = read_card(folder)["stages"][:-1]
         return Origin(run["init"], None, len(stages) + 1, stages)
@@ -94,9 +100,11 @@ def _stored_origin(folder: Path, run: Record, given: Path | None) -> Origin:
 
 
 def find_origin(folder: Path, run: Record, init: PathLike | None) -> tuple[Origin, Path | None]:
-    """What the run began from, and the adapter to copy if it has no weights of its own yet."""
+    """Return what the run began from, and the adapter to copy if it has no weights yet."""
     given = None if init is None else sources.adapter_folder(init)
     is_finished = (folder / CARD).exists()
+
+    # A run without weights of its own starts from `init`, or from the adapter that it named.
     if not run or not (is_finished or (folder / CHECKPOINT).exists()):
         init = init or run.get("init_name")
         given = None if init is None else sources.adapter_folder(init)
@@ -104,11 +112,14 @@ def find_origin(folder: Path, run: Record, init: PathLike | None) -> tuple[Origi
             raise InputError(f"init={init} is not an adapter. Give a finished sparsify folder.")
         return origin_in(given), given
 
+    # Any other run keeps its weights. It only has to be the run that this call means.
     origin, other = _stored_origin(folder, run, given), origin_in(given)
     if init is not None and given is None and origin.init is None:
         raise InputError(f"init={init} is not an adapter, and this run had none. Leave it out.")
     if given is None or other.init == origin.init:
         return origin, None
+
+    # `init` has other weights now. That is fine if it is the same adapter, trained further.
     is_successor = origin.earlier and other.earlier[: len(origin.earlier)] == origin.earlier
     if origin.init_name:
         is_same_call = origin.init_name == other.init_name
@@ -139,7 +150,7 @@ def check_same_base(folder: Path, run: Record, network: Network) -> None:
 def claim(folder: Path, run: Record, identity: Record, origin: Origin) -> Iterator[None]:
     """Hold the folder for the run with that `identity`, unless it belongs to another."""
     if run:
-        found = {"dtype": identity["dtype"]} | run  # which version 1 need not have
+        found = {"dtype": identity["dtype"]} | run  # Version 1 may not have stored a dtype.
         changes = [
             f"{name} was {found.get(name)!r} and is now {value!r}"
             for name, value in identity.items()
@@ -152,6 +163,8 @@ def claim(folder: Path, run: Record, identity: Record, origin: Origin) -> Iterat
             )
     elif any(not path.name.startswith(".") for path in folder.iterdir()):
         raise InputError(f"{folder} holds other files. Choose a new or empty folder.")
+
+    # The first process takes the lock, clears what a killed run left, and records the run.
     ranks.barrier()
     with contextlib.ExitStack() as held:
         if ranks.is_first():
