@@ -31,7 +31,7 @@ def prepare() -> None:
 
 
 def as_html(text: object) -> str:
-    """A paragraph in which `text` stays text."""
+    """Return an HTML paragraph that shows `text` as it is, and not as markup or mathematics."""
     look = 'class="mathjax_ignore tex2jax_ignore" style="white-space: pre-wrap; line-height: 1.5"'
     return f"<p {look}>{html.escape(str(text))}</p>"
 
@@ -68,9 +68,10 @@ def _is_as_shipped(dense: Model, sparse: Model) -> bool:
 
 
 def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]:
-    """What `sparse` saves and loses against `dense`, on the evaluation text, with a sentence.
+    """Return what `sparse` saves and loses against `dense`, on the evaluation text.
 
-    A shipped model's card holds those numbers already.
+    The result has each number of `COST`, and a sentence as its "text". The numbers come from the
+    card of a shipped model that is set against its own base, and are otherwise measured.
     """
     if not (dense.is_fast and sparse.is_fast):
         return {"text": f"The density and loss of {sparse.name} were not measured."}
@@ -94,32 +95,57 @@ def price(dense: Model, sparse: Model, cache: PathLike | None) -> dict[str, Any]
 
 
 def bands(results: Sequence[Comparison[Any]]) -> str:
+    """Return a sentence on the bands around the curves, or on why some have none."""
     if all(result.dense.prompts >= FEWEST_PROMPTS for result in results):
         return "Bands: 95% intervals over prompts."
     return f"A 95% band is drawn only for {FEWEST_PROMPTS} prompts or more."
 
 
-def explained_caption(results: Sequence[Comparison[EffectCurve]], notes: Sequence[str]) -> str:
+def caption(results: Sequence[Comparison[Any]], notes: Sequence[str] = ()) -> str:
+    """Return the caption of a figure of `results`.
+
+    It gives the price of each sparse model that has one, the `notes`, how to read the figure, and
+    any doubts about its curves.
+    """
+    sentences = []
+    prices = {result.sparse.model: result.price for result in results if result.price}
+    for name, cost in prices.items():
+        if "density" in cost:
+            gap = cost["loss"] - cost["dense_loss"]
+            sentences.append(f"{name}: density {cost['density']:.2%}, loss {gap:+.2f} nats.")
+    sentences += [note for note in notes if note]
+
+    units = " or ".join(dict.fromkeys(result.dense.unit for result in results))
+    sentences.append(f"Small type: {units} needed for {results[0].threshold:g}, dense / sparse.")
+    sentences.append(bands(results))
+    for result in results:
+        for curve in result.curves:
+            sentences += getattr(curve, "warnings", ())
+    return " ".join(sentences)
+
+
+def protocol_notes(results: Sequence[Comparison[EffectCurve]]) -> list[str]:
+    """Return notes for a caption: the accuracies, and how heads were ranked and ablated."""
     accuracies = "; ".join(
-        f"{r.title} {r.dense.scores.accuracy:.2f} / {r.sparse.scores.accuracy:.2f} "
-        f"({r.dense.prompts} prompts)"
-        for r in results
+        f"{result.title} {result.dense.scores.accuracy:.2f} / {result.sparse.scores.accuracy:.2f} "
+        f"({result.dense.prompts} prompts)"
+        for result in results
     )
     first = results[0].dense
     ranking = "estimated from gradients" if first.ranking == "gradient" else first.ranking
-    return " ".join(
-        [
-            *notes,
-            f"Accuracy, dense / sparse: {accuracies}.",
-            f"Ranking: {ranking}. Ablation: {first.ablation}. Small type: heads needed for "
-            f"{results[0].threshold:g}, dense / sparse.",
-            bands(results),
-            *(doubt for r in results for curve in r.curves for doubt in curve.warnings),
-        ]
-    )
+    return [
+        f"Accuracy, dense / sparse: {accuracies}.",
+        f"Ranking: {ranking}. Ablation: {first.ablation}.",
+    ]
+
+
+def explained_caption(results: Sequence[Comparison[EffectCurve]], notes: Sequence[str]) -> str:
+    """Return `caption`, with the protocol after the `notes`."""
+    return caption(results, [*notes, *protocol_notes(results)])
 
 
 def verdict(result: Comparison[Any]) -> str:
+    """Return a sentence on whether the sparse model needs fewer parts than the dense one."""
     if result.dense.prompts < FEWEST_PROMPTS:
         return "That is too few prompts for a verdict."
     if result.verdict == "open":
@@ -128,6 +154,7 @@ def verdict(result: Comparison[Any]) -> str:
 
 
 def beside_published(figure: str, results: Sequence[Comparison[Any]]) -> pd.DataFrame:
+    """Return a table that sets each result beside the published panel of the same title."""
     rows = {}
     for result, renamed in zip(results, distinct(results), strict=True):
         theirs = PUBLISHED.get(figure, {"panels": {}})["panels"].get(result.title, {})
