@@ -14,6 +14,8 @@ HIDDEN = -1e30  # the score of a key that a query cannot see; finite, so that gr
 
 
 class Gate(nn.Module):
+    reads_positions: ClassVar[bool] = True  # if false, `logits` may be given None for `keys`
+
     def query_term(self, x: Tensor) -> Tensor | None:
         """What the normalised input adds to the logits of its query: [..., head]."""
         return None
@@ -32,6 +34,34 @@ class Gate(nn.Module):
     def amplify(self, pattern: Tensor) -> Tensor:
         return pattern
 
+    def edge_logits(
+        self,
+        scores: Tensor,  # [batch, head, query, key]
+        query_term: Tensor | None,  # [batch, query, head]
+        key_term: Tensor | None,  # [batch, key, head]
+        queries: Tensor,  # [batch, query]
+        keys: Tensor,  # [batch, key]
+    ) -> Tensor:
+        """Return g, [batch, head, query, key], from the scores and this gate's own terms."""
+        log_p = scores.log_softmax(-1)
+        if query_term is not None:
+            log_p = log_p + query_term.mT[..., :, None]
+        if key_term is not None:
+            log_p = log_p + key_term.mT[..., None, :]
+        return self.logits(scores, log_p, queries, keys)
+
+    def forward(
+        self,
+        scores: Tensor,
+        query_term: Tensor | None,
+        key_term: Tensor | None,
+        queries: Tensor,
+        keys: Tensor,
+    ) -> Tensor:
+        """Return 1 for an open attention edge and 0 for a closed one: [batch, head, query, key]."""
+        gate_logits = self.edge_logits(scores, query_term, key_term, queries, keys)
+        return (gate_logits > 0).to(scores.dtype)
+
 
 class TrainedGate(Gate):
     """A gate that `sparsify` can train. The class says how."""
@@ -44,6 +74,10 @@ class TrainedGate(Gate):
 
     def __init__(self, heads: int, width: int, bias: float) -> None:
         super().__init__()
+        self.bias = bias
+
+    def extra_repr(self) -> str:
+        return repr(self.bias)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """Its parameters, by the setting of the recipe that is their learning rate."""
@@ -55,13 +89,7 @@ class PaperGate(TrainedGate):
 
     defaults: ClassVar = {"gate_bias": 10.0, "loss_gap": 0.1}
     first_multiplier, distils, has_log_penalty, is_noisy = 3.0, False, False, True
-
-    def __init__(self, heads: int, width: int, bias: float) -> None:
-        super().__init__(heads, width, bias)
-        self.bias = bias
-
-    def extra_repr(self) -> str:
-        return repr(self.bias)
+    reads_positions = False
 
     def logits(self, scores: Tensor, log_p: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
         return scores + self.bias
@@ -81,6 +109,9 @@ class BudgetGate(TrainedGate):
         self.gain = nn.Parameter(torch.ones(heads, 1, 1))
         self.u = nn.Parameter(torch.zeros(heads, width))
         self.v = nn.Parameter(torch.zeros(heads, width))
+
+    def extra_repr(self) -> str:
+        return ""  # the bias is only where b starts
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         scalars = [self.alpha, self.b, self.c, self.gain]
