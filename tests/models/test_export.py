@@ -12,6 +12,7 @@ import transformers as tf
 
 import sparse_circuits as sc
 import tiny
+from sparse_circuits.models.tokenization_sparse import SparseTokenizer
 
 TEXTS = [row[0] for row in tiny.ROWS]
 KINDS = [(family, "budget") for family in tiny.EVERY_FAMILY] + [("olmo", "paper")]
@@ -32,7 +33,7 @@ def test_an_export_pads_caches_and_comes_back(tmp_path, family, gate):
     hf, rows = model.to_transformers(), [model.encode(text) for text in TEXTS]
     expected = [model.logits(row)[0] for row in rows]
     folder = model.save_pretrained(tmp_path)
-    tokenizer = tf.AutoTokenizer.from_pretrained(folder, config=hf.config)
+    tokenizer = SparseTokenizer.from_pretrained(folder)
     assert tokenizer(TEXTS)["input_ids"] == rows
 
     for side in ("right", "left"):
@@ -109,7 +110,8 @@ def test_it_loads_without_this_package_and_only_with_its_gates(folders, exported
 
 def test_reading_back_keeps_the_card_and_runs_none_of_the_folders_code(folders, exported, tmp_path):
     folder = shutil.copytree(exported, tmp_path / "copy")
-    (folder / "modeling_sparse.py").write_text("raise SystemExit")
+    for code in folder.glob("*.py"):
+        code.write_text("raise SystemExit")
     model, back = sc.load_model(folders[1]), sc.load_model(folder, trust_remote_code=True)
     assert (back.context, back.card["stages"]) == (model.context, model.card["stages"])
     card = (folder / "README.md").read_text()
@@ -144,7 +146,7 @@ def test_an_export_replaces_nothing(exported, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"gate": "other"}, "Unknown gate"),
         ({"card": {}}, "lacks a field"),
         ({"gate": "paper"}, "does not fit"),
@@ -194,7 +196,9 @@ def test_a_gate_is_refused_where_it_does_not_belong(folders, exported):
             sc.load_model(source, gate="paper")
     with pytest.raises(sc.InputError, match="goes with gate="):
         sc.load_model(folders[0], gate_bias=1.0)
-    with pytest.raises(sc.InputError, match="Unknown gate 'budget'"):
+    with pytest.raises(sc.InputError, match="budget gate has learned weights"):
         sc.load_model(folders[0], gate="budget")
+    with pytest.raises(sc.InputError, match="Unknown gate 'papr'"):
+        sc.load_model(folders[0], gate="papr")
     with pytest.raises(sc.InputError, match="already sparse"):
         sc.load_model(folders[1], base=exported)

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 import transformers
 
-from ..core.gates import PaperGate
+from ..core.gates import GATES, Gate
 from ..support.checks import Count, Number, checked
-from ..support.errors import InputError
+from ..support.errors import InputError, check_choice
 from ..support.runtime import (
     check_room,
     free_bytes,
@@ -21,10 +21,10 @@ from ..support.runtime import (
     say,
 )
 from .adapter import load_adapter, read_card, trained_length
-from .export import is_exported, take_gates
+from .export import exported_tokenizer, is_exported, take_gates
 from .families import describe
 from .model import Model, check_same_tokens, sharing_weights
-from .modeling_sparse import Gate, place_tokens
+from .modeling_sparse import place_tokens
 from .sources import (
     KNOWN,
     adapter_folder,
@@ -36,7 +36,12 @@ from .sources import (
     resolve,
 )
 
-PLAIN_MODULES = ("torch.nn.modules.", "transformers.", "transformers_modules.", Gate.__module__)
+PLAIN_MODULES = (
+    "torch.nn.modules.",
+    "transformers.",
+    "transformers_modules.",
+    place_tokens.__module__,
+)
 NARROWEST = 512  # residual stream from which linear maps take most of the time
 NOT_CAUSAL = "is not a causal language model: its tokens read later ones. Give one like GPT-2."
 
@@ -53,7 +58,7 @@ def load_model(
     precision: Literal["auto", "fast", "exact"] = "exact",
     revision: str | None = None,
     context: Count | None = None,
-    gate: Literal["paper"] | None = None,
+    gate: str | None = None,
     gate_bias: Number | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
@@ -74,6 +79,8 @@ def load_model(
         "dtype": pick_dtype(dtype),
         "trust_remote_code": trust_remote_code,
     }
+    if gate is not None:
+        check_choice("gate", gate, GATES)
     folder = adapter_folder(model)
     if revision is not None and (folder or not isinstance(model, str) or Path(model).is_dir()):
         raise InputError("revision= goes with a model's name on the hub. Leave it out.")
@@ -144,12 +151,18 @@ def _gated(model: Model, gate: str | None, bias: float | None) -> Model:
         if gate or bias is not None:
             raise InputError(f"{model.name} brings its own gate. Leave gate= and gate_bias= out.")
         return model
-    if not (gate or known(model.source or model._hf.name_or_path).get("gate")):
+    gate = gate or known(model.source or model._hf.name_or_path).get("gate")
+    if not gate:
         if bias is not None:
-            raise InputError('gate_bias= goes with gate="paper". Give both, or neither.')
+            raise InputError("gate_bias= goes with gate=. Give both, or neither.")
         return model
     network = model.stored
-    gates = [PaperGate(network.shape[1], network.width, float(bias or 0)) for _ in network.blocks]
+    gates = [GATES[gate](network.shape[1], network.width, float(bias or 0)) for _ in network.blocks]
+    if gates[0].state_dict():
+        raise InputError(
+            f"The {gate} gate has learned weights, which {model.name} lacks. Train them with "
+            "sparsify, or choose a gate that has none."
+        )
     name = model.name if "sparse" in model.name.lower() else f"Sparse {model.name}"
     return replace(model, name=name, _network=network.with_gates(gates))
 
@@ -179,7 +192,8 @@ def _alteration(module: Any, is_root: bool) -> str:
         return "has an unmerged peft adapter. Merge it with merge_and_unload"
     if any(not str(getattr(h, "__module__", "")).startswith("transformers.") for h in hooks):
         return "has a forward hook. Remove it"
-    if "forward" in vars(module) or not (is_root or home.startswith(PLAIN_MODULES)):
+    is_plain = is_root or home.startswith(PLAIN_MODULES) or isinstance(module, Gate)
+    if "forward" in vars(module) or not is_plain:
         return f"has a replaced or quantised {type(module).__name__}. Load the plain model"
     return ""
 
@@ -241,7 +255,9 @@ def _whole(
                 output_loading_info=True,
                 **where,
             )
-            if tokenizer is None:
+            if tokenizer is None and is_ours:
+                tokenizer = exported_tokenizer(source, revision)
+            elif tokenizer is None:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
                     source, config=empty.config, **where
                 )
