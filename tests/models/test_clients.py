@@ -66,21 +66,48 @@ def test_transformers_gives_our_logits(client, tmp_path, name):
     torch.testing.assert_close(found["cached"], last, atol=1e-3, rtol=0)
 
 
-def test_the_evaluation_harness_gives_our_probabilities(client, sparse_gpt2):
-    folder = client("mkdir", "tasks")
+def harness(client, task):
+    """Run the recipe for a task. Return the samples of the sparse model, and of the dense one."""
+    folder = client("mkdir", "-p", "tasks")
     (folder / "questions.jsonl").write_text(block('"choices"'))
-    (folder / "tasks" / "mine.yaml").write_text(block("task: mine"))
-    (samples,) = client("sh", "-c", block("lm_eval --model")).glob("results/*/samples_*.jsonl")
-    first, second = map(json.loads, samples.read_text().splitlines())
-    for sample in (first, second):
-        ours = sc.run(sparse_gpt2, sample["doc"]["prompt"]).logits[-1].log_softmax(0)
-        ids = [sparse_gpt2.encode(f" {choice}")[1] for choice in sample["doc"]["choices"]]
-        theirs = [float(log_prob) for log_prob, _ in sample["filtered_resps"]]
-        assert theirs == pytest.approx(ours[ids].tolist(), abs=1e-3)
+    (folder / "tasks" / f"{task}.yaml").write_text(block(f"task: {task}"))
+    client("sh", "-ec", block(f"--tasks {task}"))
+    found = []
+    for name in ("sparse-gpt2-hf", "openai-community__gpt2"):
+        (samples,) = folder.glob(f"results/{name}/samples_{task}_*.jsonl")
+        first, second = map(json.loads, samples.read_text().splitlines())
+        found.append([first, second])
+    return found
+
+
+def test_the_evaluation_harness_gives_our_probabilities(client, sparse_gpt2, gpt2):
+    for model, samples in zip((sparse_gpt2, gpt2), harness(client, "mine"), strict=True):
+        for sample in samples:
+            ours = sc.run(model, sample["doc"]["prompt"]).logits[-1].log_softmax(0)
+            ids = [model.encode(f" {choice}")[1] for choice in sample["doc"]["choices"]]
+            theirs = [float(log_prob) for log_prob, _ in sample["filtered_resps"]]
+            assert theirs == pytest.approx(ours[ids].tolist(), abs=1e-3)
+
+
+def test_the_evaluation_harness_gives_our_likelihood_of_a_text(client, sparse_gpt2, gpt2):
+    for model, samples in zip((sparse_gpt2, gpt2), harness(client, "perplexity"), strict=True):
+        for sample in samples:
+            ids = model.encode(sample["doc"]["prompt"])
+            log_p = model.logits(ids)[0].log_softmax(-1)
+            ours = float(log_p[range(len(ids) - 1), ids[1:]].sum())
+            assert float(sample["filtered_resps"][0]) == pytest.approx(ours, abs=1e-2)
+
+
+SCAN = """
+with model.scan("One, two,"):
+    shape = nnsight.save(attention.edge_gate.output.shape)
+assert shape[-2:] == 2 * (len(model.tokenizer.encode("One, two,")),)
+"""
 
 
 def test_an_nnsight_intervention_gives_our_logits(client, sparse_gpt2):
-    code = block("import LanguageModel") + "found = {'logits': logits[0], 'open': is_open[0]}"
+    code = "import nnsight\n" + block("import LanguageModel") + SCAN
+    code += "found = {'logits': logits[0], 'open': is_open[0]}"
     found = load_file(client("python", "-c", code + SAVE) / "found.safetensors")
     ours = sc.run(sparse_gpt2, TEXTS[0], edits=[sc.ablate("z", layer=9, head=9)])
     torch.testing.assert_close(found["logits"], ours.logits, atol=1e-3, rtol=0)
