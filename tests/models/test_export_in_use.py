@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,10 +37,17 @@ def tokenizer_of(folder, **options):
 
 @pytest.fixture(scope="module", autouse=True)
 def _code_is_cached_in_a_scratch_folder(tmp_path_factory):
+    def forget_cached_code():  # Python would go on looking for it in the earlier folder
+        for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+            del sys.modules[name]
+
+    forget_cached_code()
     with pytest.MonkeyPatch.context() as patch:
         cache = str(tmp_path_factory.mktemp("modules"))
         patch.setattr(tf.dynamic_module_utils, "HF_MODULES_CACHE", cache)
+        patch.syspath_prepend(cache)
         yield
+    forget_cached_code()
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +108,8 @@ def test_a_text_gets_exactly_one_bos(model, folder):
     assert cut == [row[:3] for row in rows]
     unchanged = [model.encode(text, bos=False) for text in texts]
     assert tokenizer(texts, add_special_tokens=False)["input_ids"] == unchanged
+    # The recipe for perplexity relies on this, since the harness adds the BOS token itself.
+    assert tokenizer_of(folder, add_bos_token=False)(texts)["input_ids"] == unchanged
 
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
