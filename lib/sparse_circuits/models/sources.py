@@ -1,4 +1,4 @@
-"""From what a user types to where the weights are, and why the hub would not give them."""
+"""Find the weights that a user's name or path stands for, and download them if need be."""
 
 import contextlib
 import os
@@ -16,12 +16,13 @@ from ..support.files import DATA, read_data, read_json
 from .adapter import CARD, read_card
 from .export import is_exported, sparse_class
 
-KNOWN = read_data("models.json")["models"]  # hub name -> label, revision, short name
+# For each hub name that the library knows, this holds a label, a short name and a pinned revision.
+KNOWN = read_data("models.json")["models"]
 ADAPTERS = DATA / "adapters"
 
 
 def adapter_folder(model: Any) -> Path | None:
-    """The folder of the adapter that `model` names, or None if it names something else."""
+    """Return the folder of the adapter that `model` names, or None if it names something else."""
     if not isinstance(model, str | os.PathLike):
         return None
     for folder in (Path(model).expanduser(), ADAPTERS / model):
@@ -31,14 +32,15 @@ def adapter_folder(model: Any) -> Path | None:
 
 
 def base_of(adapter: Path) -> tuple[str, str | None]:
-    """The hub name or folder of an adapter's dense model, and its revision."""
+    """Return the hub name or folder of an adapter's dense model, and its revision."""
     base = read_card(adapter)["base"]
-    inside = adapter / base["source"]
-    return str(inside) if inside.is_dir() else base["source"], base["revision"]
+    inside = adapter / base["source"]  # a base may be kept in the adapter's own folder
+    source = str(inside) if inside.is_dir() else base["source"]
+    return source, base["revision"]
 
 
 def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple[str, str | None]:
-    """A folder's absolute path, or a model's full hub name with its pinned revision."""
+    """Return a folder's absolute path, or a model's full hub name with its pinned revision."""
     path = Path(model).expanduser()
     if (path / "adapter_config.json").is_file():
         raise InputError(
@@ -63,10 +65,15 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple
 
 
 def known(source: str) -> dict[str, Any]:
-    """Our record of a hub model. A copy of gated weights is known by its folder's name."""
+    """Return the entry of `KNOWN` for a model, or an empty one.
+
+    Weights that need a gate are also recognised by their folder's name, so that a downloaded copy
+    does not load as a dense model.
+    """
     parts = Path(source).parts
     for name, record in KNOWN.items():
-        is_copy = Path(name).name in parts[-1:] or f"models--{name.replace('/', '--')}" in parts
+        cache_folder = f"models--{name.replace('/', '--')}"  # as the hub's cache names it
+        is_copy = Path(name).name in parts[-1:] or cache_folder in parts
         if source == name or (is_copy and "gate" in record):
             return record
     return {}
@@ -74,7 +81,7 @@ def known(source: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def explained_failures(source: str) -> Iterator[None]:
-    """Refuse with the message of the hub or of transformers, whose errors share no class."""
+    """Turn any error into an `InputError`. Those of the hub and transformers share no class."""
     try:
         yield
     except InputError:
@@ -84,7 +91,7 @@ def explained_failures(source: str) -> Iterator[None]:
 
 
 def outline(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    """The model's modules without their weights, from its configuration alone."""
+    """Build the model's modules without their weights, from its configuration alone."""
     with explained_failures(source):
         settings, _ = transformers.PreTrainedConfig.get_config_dict(source, revision=revision)
         if is_exported(settings, source):
@@ -101,27 +108,38 @@ def outline(source: str, revision: str | None = None, trust_remote_code: bool = 
 
 
 def _fetch(source: str, name: str, revision: str | None) -> Path:
+    """Return the local path of one of a model's files. Download it if the model is on the hub."""
     if Path(source).is_dir():
         return Path(source, name)
     return Path(hf_hub_download(source, name, revision=revision))
 
 
 def fetch_weights(source: str, revision: str | None, config: Any) -> str | None:
-    """Download weights that are safetensors, and refuse others. Gives a hub model's commit."""
-    named, unreachable = getattr(config, "transformers_weights", None), None
-    names = [named] if named else ["model.safetensors", "model.safetensors.index.json"]
+    """Download a model's weights, and return its commit, or None for a folder.
+
+    Only safetensors are accepted, because reading a pickle can run any code.
+    """
+    names = ["model.safetensors", "model.safetensors.index.json"]  # one file, or a list of shards
+    if named := getattr(config, "transformers_weights", None):
+        names = [named]
+    unreachable = None
     with explained_failures(source):
-        for name in (name for name in names if name.endswith((".safetensors", ".index.json"))):
+        for name in names:
+            if not name.endswith((".safetensors", ".index.json")):
+                continue
             try:
                 file = _fetch(source, name, revision)
             except hub_errors.RemoteEntryNotFoundError:
                 continue
-            except hub_errors.LocalEntryNotFoundError as error:  # offline, it may be the next name
-                unreachable = error
+            except hub_errors.LocalEntryNotFoundError as error:
+                unreachable = error  # we are offline, but the next name may be in the cache
                 continue
-            is_index = file.suffix == ".json" and file.exists()
-            shards = set(read_json(file)["weight_map"].values() if is_index else ())
-            if file.exists() and all(shard.endswith(".safetensors") for shard in shards):
+            if not file.exists():
+                continue
+            shards: set[str] = set()
+            if file.suffix == ".json":
+                shards = set(read_json(file)["weight_map"].values())
+            if all(shard.endswith(".safetensors") for shard in shards):
                 commit = None if Path(source).is_dir() else file.parent.name
                 for shard in sorted(shards):
                     _fetch(source, shard, commit)
@@ -135,6 +153,6 @@ def fetch_weights(source: str, revision: str | None, config: Any) -> str | None:
 
 
 def located(model: str) -> tuple[str, str | None]:
-    """Where the weights of `model` are, or for an adapter, those of its base."""
+    """Return the source and revision of `model`, or of its base if it is an adapter."""
     adapter = adapter_folder(model)
     return resolve(*base_of(adapter)) if adapter else resolve(model)
