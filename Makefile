@@ -14,7 +14,6 @@ run: $(READY)  ## one trace, then the three figures on small settings, into runs
 
 figures: $(READY)  ## the published figures, into figures/
 	$(BIN)/sparse-circuits figures explained_effect rankings cumulative_mass head_statistics mechanism gallery circuits addition robustness --preset full
-	$(BIN)/ruff format figures  # papermill quotes its parameters in another style
 	$(BIN)/python tools/tables.py
 
 verify: $(READY)  ## check the committed numbers, and compute a sample of them afresh

@@ -15,9 +15,10 @@ import sparse_circuits as sc
 from sparse_circuits.core.maps import HeadReader
 from sparse_circuits.models.adapter import Adapter
 from sparse_circuits.support.runtime import has_fast_bf16
-from sparse_circuits.train.data import Batches, working_copy
+from sparse_circuits.train.data import Batches
 from sparse_circuits.train.loop import make_optimiser
 from sparse_circuits.train.objective import Objective
+from sparse_circuits.train.precision import working_copy
 from sparse_circuits.train.recipe import make_recipe
 from timing import against_peak, save, timed
 

@@ -5,7 +5,7 @@ import sys
 
 import sparse_circuits as sc
 from sparse_circuits.support.files import DATA
-from sparse_circuits.support.tables import read_texts
+from sparse_circuits.support.texts import read_texts
 from timing import save, timed
 
 SHORT, LONG, PROMPTS = 15, 200, 3

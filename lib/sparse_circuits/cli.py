@@ -21,7 +21,7 @@ def _figures(args: argparse.Namespace) -> None:
     planned = plan(args.names, args.preset, args.out, args.parameter)
 
     from .notebook.execute import check_feasible, describe_plan, download, execute
-    from .support.files import writable_folder
+    from .support.atomic import writable_folder
 
     if args.dry_run:
         print(describe_plan(planned))
@@ -36,12 +36,13 @@ def _figures(args: argparse.Namespace) -> None:
 
 def _sparsify(args: argparse.Namespace) -> None:
     from .models.load import load_model
-    from .support.files import writable_folder
+    from .support.atomic import writable_folder
     from .support.runtime import say
     from .train.folder import read_run, resumed_settings
     from .train.loop import Options
     from .train.recipe import make_recipe
-    from .train.sparsify import read_stages, train_stage, train_stages
+    from .train.sparsify import train_stage, train_stages
+    from .train.stages import read_stages
 
     flags = ("density", "loss_gap", "steps", "gate", "context", "rehearse", "seed")
     settings: dict[str, Any] = {k: v for k in flags if (v := getattr(args, k)) is not None}
@@ -103,7 +104,7 @@ def _check(args: argparse.Namespace) -> None:
 def _prepare_output(args: argparse.Namespace, name: str) -> Path:
     """The folder of `--out`, or the one in which a new folder will be made."""
     from .notebook.publish import check_free
-    from .support.files import writable_folder
+    from .support.atomic import writable_folder
 
     folder = writable_folder(args.out or RUNS)
     if args.out:
@@ -113,7 +114,7 @@ def _prepare_output(args: argparse.Namespace, name: str) -> Path:
 
 def _output(args: argparse.Namespace, command: str) -> tuple[Path, dict[str, Any]]:
     """Where the finished figure goes, and the parameters to record with it."""
-    from .support.files import new_folder
+    from .support.atomic import new_folder
 
     folder = Path(args.out).expanduser() if args.out else new_folder(RUNS, command)
     return folder, {key: value for key, value in vars(args).items() if key != "run"}
@@ -124,7 +125,7 @@ def _compare(args: argparse.Namespace) -> None:
 
     from .analyses.compare import compare
     from .models.load import load_pair
-    from .notebook.prose import explained_caption, price
+    from .notebook.prose import caption, price, protocol_notes
     from .notebook.publish import provenance, publish
     from .plots import plot
     from .support import ranks
@@ -140,7 +141,7 @@ def _compare(args: argparse.Namespace) -> None:
     cost = {"text": "The loss was not measured."} if args.no_loss else price(*models, cache)
     if not ranks.is_first():
         return
-    figure = plot([result], caption=explained_caption([result], [cost["text"]]))
+    figure = plot([result], caption=caption([result], [cost["text"], *protocol_notes([result])]))
     headline = {"panels": {result.title: result.summary() | {"price": cost}}}
     out, parameters = _output(args, "compare")
     sources = [provenance(model) for model in models]

@@ -10,7 +10,7 @@ import torch
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.analyses.controls import with_threshold
-from sparse_circuits.analyses.links import trace_links
+from sparse_circuits.analyses.mediation import trace_links
 
 PROMPT = "The key near the old gate is"
 
@@ -121,7 +121,7 @@ def test_curves_are_sorted_cumulative_shares(tmp_path):
 
 @pytest.mark.parametrize("limit", [5, 4096])
 def test_a_link_lists_its_largest_shares(monkeypatch, limit):
-    monkeypatch.setattr("sparse_circuits.analyses.links.EVERY_INDEX", limit)
+    monkeypatch.setattr("sparse_circuits.analyses.mediation.EVERY_INDEX", limit)
     model = tiny.load("llama")
     edges = sc.mediation(model, [PROMPT]).links[0].edges
     c = next(trace_links(model, torch.tensor(model.encode(PROMPT)))[3]).numpy()

@@ -16,7 +16,7 @@ from sparse_circuits.models.adapter import read_card
 from sparse_circuits.models.sources import ADAPTERS
 from sparse_circuits.support.files import checksum
 from sparse_circuits.train.recipe import make_recipe
-from sparse_circuits.train.sparsify import read_stages
+from sparse_circuits.train.stages import read_stages
 
 SHIPPED = sorted(path.name for path in ADAPTERS.iterdir())
 TEXT = "When Mary and John went to the store, John gave a drink to"

@@ -52,7 +52,7 @@ def test_a_cut_off_file_is_refused(adapter, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"version": None}, "no valid version"),
         ({"base": {}}, "lacks a field"),
         ({"rank": 10**9}, "rank=1000000000"),

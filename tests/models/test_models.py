@@ -11,7 +11,7 @@ from sparse_circuits.analyses.controls import noise_control, random_control, thr
 from sparse_circuits.core.attention import Layout, Projections, attend
 from sparse_circuits.models.sampling import sample
 from sparse_circuits.support import runtime
-from sparse_circuits.support.tables import read_texts
+from sparse_circuits.support.texts import read_texts
 
 IDS = torch.randint(1, 900, (2, 11), generator=torch.Generator().manual_seed(0))
 VARIANTS = [(family, {}) for family in tiny.EVERY_FAMILY] + [

@@ -13,7 +13,7 @@ import tiny
 from sparse_circuits.analyses.controls import with_threshold
 from sparse_circuits.analyses.curves import Comparison, Curve
 from sparse_circuits.notebook.prose import as_html
-from sparse_circuits.support.files import staged
+from sparse_circuits.support.atomic import staged
 from sparse_circuits.support.tables import write_table
 
 AWKWARD = r"$\nosuch{$ <b>"

@@ -13,7 +13,7 @@ import tiny
 import verify
 from sparse_circuits.models import sources
 from sparse_circuits.models.adapter import read_card
-from sparse_circuits.train.sparsify import read_stages
+from sparse_circuits.train.stages import read_stages
 
 V1 = tiny.ROOT / "tests" / "released" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())

@@ -12,7 +12,7 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits.support import files, tables
 from sparse_circuits.support.files import DATA, read_json
-from sparse_circuits.support.tables import read_texts
+from sparse_circuits.support.texts import read_texts
 from sparse_circuits.tasks.read import BUILT_IN
 
 FRAME = pd.DataFrame(tiny.RECORDS)

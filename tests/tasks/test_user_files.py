@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 import sparse_circuits as sc
 import tiny
 from sparse_circuits.support import files, tables
-from sparse_circuits.support.tables import read_texts
+from sparse_circuits.support.texts import read_texts
 
 ROW = tiny.RECORDS[0]
 PROMPTS = {name: ROW[name] for name in ("clean", "corrupt")}

@@ -15,7 +15,7 @@ from sparse_circuits.models.adapter import Adapter
 from sparse_circuits.train.data import Batches
 from sparse_circuits.train.objective import Objective
 from sparse_circuits.train.recipe import make_recipe
-from sparse_circuits.train.sparsify import read_stages
+from sparse_circuits.train.stages import read_stages
 
 MIXED = {"batch": 4, "rank": 2, "context": 48, "short_context": 16, "long_share": 0.5}
 TEXTS = [row[0] for row in tiny.ROWS]

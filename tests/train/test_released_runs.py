@@ -13,7 +13,8 @@ import sparse_circuits as sc
 import tiny
 from sparse_circuits.analyses.controls import with_noise
 from sparse_circuits.models.identity import weights_hash
-from sparse_circuits.train.sparsify import read_stages, train_stages
+from sparse_circuits.train.sparsify import train_stages
+from sparse_circuits.train.stages import read_stages
 
 RELEASED = tiny.ROOT / "tests" / "released"
 EXPECTED = json.loads((RELEASED / "v2" / "expected.json").read_text())

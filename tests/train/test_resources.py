@@ -13,8 +13,8 @@ import tiny
 from sparse_circuits.cli import main
 from sparse_circuits.models.adapter import Adapter
 from sparse_circuits.support import runtime
-from sparse_circuits.support.files import SCRATCH
-from sparse_circuits.support.tables import read_texts
+from sparse_circuits.support.atomic import SCRATCH
+from sparse_circuits.support.texts import read_texts
 from sparse_circuits.train import objective
 from sparse_circuits.train import precision as train_precision
 

@@ -20,7 +20,7 @@ from sparse_circuits.train import objective
 from sparse_circuits.train import precision as train_precision
 from sparse_circuits.train.data import Batches
 from sparse_circuits.train.recipe import make_recipe
-from sparse_circuits.train.sparsify import read_stages
+from sparse_circuits.train.stages import read_stages
 from sparse_circuits.train.text import opening_rows
 
 SMALL = {"batch": 4, "context": 32, "rank": 4, "pool": 3}

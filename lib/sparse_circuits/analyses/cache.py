@@ -11,9 +11,10 @@ import torch
 
 from ..models.model import Model
 from ..support import ranks
+from ..support.atomic import writable_folder
 from ..support.checks import PathLike
 from ..support.errors import InputError
-from ..support.files import read_tensors, writable_folder, write_tensors
+from ..support.files import read_tensors, write_tensors
 from ..support.runtime import bar, in_batches
 from ..tasks.task import Task
 from .code_version import code_version

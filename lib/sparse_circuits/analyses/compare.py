@@ -7,8 +7,8 @@ from ..support.checks import PathLike, Share
 from ..support.runtime import analysis
 from ..tasks.task import Task, check_fit
 from .curves import Comparison
+from .explained_effect import explained_effect
 from .faithfulness import circuit_edge_curve
-from .heads import explained_effect
 from .messages import attention_edge_curve
 from .scores import check_able
 

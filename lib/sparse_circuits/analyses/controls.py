@@ -14,7 +14,7 @@ from ..models.model import Model, sharing_weights
 from ..support.checks import Number, PathLike, Share, Whole, validated
 from ..support.errors import InputError
 from ..support.runtime import analysis
-from ..support.tables import read_texts
+from ..support.texts import read_texts
 from .quality import SHORT, Quality, measure
 
 TOLERANCE = 0.02  # of the level that is asked for

@@ -21,10 +21,10 @@ from torch import Tensor
 from ..core.run import as_array
 from ..models.model import Model, check_same_tokens
 from ..support.checks import Count, Length, PathLike, Whole
-from ..support.errors import InputError, check_choice
+from ..support.errors import InputError, TokenizerSplits, check_choice
 from ..support.files import read_data
 from ..support.runtime import analysis, batch_size, say
-from ..support.tables import LONG_EVALUATION, read_texts
+from ..support.texts import LONG_EVALUATION, read_texts
 from ..tasks.read import load_task
 from .cache import Arrays, map_items, stacked
 from .scores import score_task
@@ -268,9 +268,7 @@ def skills(
         check_choice("skill", name, SKILLS)
         try:
             task = load_task(name, model, n, seed)
-        except InputError as error:
-            if "tokenizer splits" not in str(error):
-                raise
+        except TokenizerSplits as error:
             say(f"Left out {name}: {error}")
             continue
         row: dict[str, Any] = {"skill": name, "rehearsed": name in model.card.get("rehearsed", [])}

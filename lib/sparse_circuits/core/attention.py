@@ -115,11 +115,7 @@ def gated_pattern(
 
     `terms` are the query term and the key term, as `Projections` holds them.
     """
-    log_p = scores.log_softmax(-1)
-    query_term, key_term = terms
-    if query_term is not None and key_term is not None:
-        log_p = log_p + query_term.mT[..., :, None] + key_term.mT[..., None, :]
-    gate_logits = at("gate_logits", gate.logits(scores, log_p, layout.queries, layout.keys))
+    gate_logits = at("gate_logits", gate.edge_logits(scores, *terms, layout.queries, layout.keys))
     is_open = at("open", gate_logits > 0)
     return gate.amplify(is_open * scores.softmax(-1))  # a gate may have a gain for each head
 

@@ -21,9 +21,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from .. import __version__
 from ..core.gates import GATES, Gate
 from ..core.network import Network
+from ..support.atomic import staged, writable_folder
 from ..support.checks import Count, Number, PathLike, validated
 from ..support.errors import InputError, check_choice
-from ..support.files import DATA, check_version, staged, writable_folder
+from ..support.files import DATA, check_version
 from ..support.runtime import check_room, own_bars
 from . import modeling_sparse
 from .adapter import Card, trained_length

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.block import weight
+from ..core.modules import weight
 from ..core.network import Network
 
 ROWS_AT_ONCE = 1024  # A matrix is rounded in parts, so that no copy of all of it is held.

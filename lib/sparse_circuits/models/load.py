@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from ..core.gates import GATES, Gate
-from ..support.checks import Count, Number, checked
+from ..support.checks import Count, Number
 from ..support.errors import InputError, check_choice
 from ..support.runtime import (
     check_room,
@@ -24,6 +24,7 @@ from ..support.runtime import (
     own_bars,
     pick_device,
     pick_dtype,
+    public,
     say,
 )
 from .adapter import load_adapter, read_card, trained_length
@@ -63,8 +64,7 @@ class _Options:
     trust_remote_code: bool
 
 
-@torch.inference_mode(False)
-@checked
+@public
 def load_model(
     model: Any,
     *,

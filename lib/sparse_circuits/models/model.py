@@ -25,6 +25,7 @@ from . import export
 from .adapter import trained_length
 from .edits import Edit, hooks_of
 from .families import FAMILIES, describe
+from .identity import exact_hash
 from .lens import boot
 from .prompts import as_ids, chat_text, is_chat
 from .sampling import sample
@@ -49,19 +50,6 @@ def linear_flops(hf: Any) -> int:
     tables = [m for m in hf.modules() if isinstance(m, nn.Embedding)] + [hf.get_output_embeddings()]
     skipped = {id(table.weight) for table in tables}
     return sum(2 * p.numel() for p in hf.parameters() if p.ndim > 1 and id(p) not in skipped)
-
-
-def _sketch(tensor: Tensor) -> Tensor:
-    if tensor.ndim != 2 or not tensor.is_floating_point():
-        return tensor
-    return tensor @ torch.arange(tensor.shape[1], device=tensor.device).square().cos().to(tensor)
-
-
-def _sha256(header: bytes, tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256(header)
-    for tensor in tensors:
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -181,24 +169,8 @@ class Model(Opaque):
     @property
     @exact_arithmetic()
     def digest(self) -> str:
-        """A hash of all that decides the logits: configuration, weights and gates.
-
-        Weights that were handed over or shared can be edited at any time. A cheap product of
-        each with a fixed vector shows whether the slow hash has to be taken again.
-        """
-        config = {k: v for k, v in self._hf.config.to_dict().items() if not k.startswith("_")}
-        gates = [block.gate for block in self.network.blocks] if self.is_sparse else []
-        modules = filter(None, [self._hf, *gates])
-        tensors = [x for module in modules for x in module.state_dict().values()]
-        header = repr((sorted(config.items()), gates)).encode()
-        quick = _sha256(header, map(_sketch, tensors))
-        if quick not in self._digests:
-            self._digests[quick] = _sha256(header, tensors)
-        return self._digests[quick]
-
-    @functools.cached_property
-    def _digests(self) -> dict[str, str]:
-        return {}
+        """A hash of all that decides the logits: the configuration, the weights and the gates."""
+        return exact_hash(self._hf, self._network)
 
     @functools.cached_property
     def _longest_token(self) -> int:

@@ -22,26 +22,26 @@ from nbconvert import HTMLExporter
 
 from ..models.sources import fetch_weights, located, outline, resolve
 from ..support import sets
+from ..support.atomic import new_folder, writable_folder
 from ..support.errors import InputError, NotebookError
-from ..support.files import DATA, PENDING, STAGING, new_folder, read_json, writable_folder
+from ..support.files import DATA, PENDING, STAGING, read_json
 from ..support.runtime import (
     check_room,
     device_name,
     duration,
     free_bytes,
-    matmul_flops,
     pick_device,
     pick_dtype,
     say,
 )
+from ..train.cost import training_cost
 from ..train.loop import Options
 from ..train.memory import Size, training_bytes, without_weights
 from ..train.recipe import make_recipe
-from ..train.sparsify import read_stages, training_flops
+from ..train.stages import read_stages
 from .plan import is_shipped, notebook_path, read_notebook
 from .publish import check_free
 
-EFFICIENCY = 0.7  # the assumed share of the device's matrix-multiply rate
 GIB = 2**30
 WORKSPACE = GIB  # the bytes that activations need, beyond the weights
 
@@ -54,10 +54,9 @@ def describe_training(dense: str, record: Mapping[str, Any], device: str, dtype:
     chosen = pick_device(device)
     options = Options(**record["options"])
     recipes = [make_recipe(stage) for stage in record["stages"]]
-    flops = sum(training_flops(size.blocks, size.unembedding, r, sampled=True) for r in recipes)
+    flops, seconds = training_cost(size.blocks, size.unembedding, recipes, chosen)
     config = without_weights(dense).config
     needed = max(training_bytes(config, r, options, pick_dtype(dtype)) for r in recipes)
-    seconds = flops / EFFICIENCY / matmul_flops(chosen)
     free = free_bytes(chosen)
     said = (
         f"Training takes an estimated {flops:.1e} FLOP, or {duration(seconds)} at the float32 rate "

@@ -14,8 +14,8 @@ import traitlets
 from ..analyses.story import Trace
 from ..analyses.traces import switched, trace
 from ..models.model import Model
+from ..support.atomic import new_folder
 from ..support.errors import LISTENER, InputError
-from ..support.files import new_folder
 from ..viewer import SCRIPT, STYLE, as_data
 from .publish import provenance, publish_traces
 

@@ -11,8 +11,9 @@ import torch
 from IPython.display import display
 
 from ..analyses.curves import Comparison, distinct, with_interval
-from ..analyses.heads import EffectCurve
+from ..analyses.explained_effect import EffectCurve
 from ..analyses.quality import measure
+from ..core.counts import FEWEST_PROMPTS
 from ..models.adapter import load_adapter
 from ..models.identity import has_weights, weights_hash
 from ..models.model import Model
@@ -116,7 +117,10 @@ def caption(results: Sequence[Comparison[Any]], notes: Sequence[str] = ()) -> st
     sentences += [note for note in notes if note]
 
     units = " or ".join(dict.fromkeys(result.dense.unit for result in results))
-    sentences.append(f"Small type: {units} needed for {results[0].threshold:g}, dense / sparse.")
+    sentences.append(
+        f"Small type: the ratio's 95% interval, and the {units} needed for "
+        f"{results[0].threshold:g}, dense / sparse."
+    )
     sentences.append(bands(results))
     for result in results:
         for curve in result.curves:
@@ -137,11 +141,6 @@ def protocol_notes(results: Sequence[Comparison[EffectCurve]]) -> list[str]:
         f"Accuracy, dense / sparse: {accuracies}.",
         f"Ranking: {ranking}. Ablation: {first.ablation}.",
     ]
-
-
-def explained_caption(results: Sequence[Comparison[EffectCurve]], notes: Sequence[str]) -> str:
-    """Return `caption`, with the protocol after the `notes`."""
-    return caption(results, [*notes, *protocol_notes(results)])
 
 
 def verdict(result: Comparison[Any]) -> str:

@@ -19,14 +19,17 @@ from ..analyses.curves import Comparison, distinct
 from ..analyses.sweeps import GainCurve
 from ..models.load import load_model, load_pair
 from ..models.model import Model
+from ..support import sets
+from ..support.atomic import writable_folder
 from ..support.checks import checked, validated
 from ..support.errors import refuse_unless
-from ..support.files import PENDING, STAGING, writable_folder
-from ..support.tables import read_texts, write_table
+from ..support.files import PENDING, STAGING
+from ..support.tables import write_table
+from ..support.texts import read_texts
 from ..tasks.read import load_tasks
 from ..tasks.task import Task
 from .plan import KINDS, check_value, kind_of
-from .prose import PUBLISHED, bands, beside_published, prepare, price, tell, verdict
+from .prose import PUBLISHED, beside_published, caption, prepare, price, tell, verdict
 from .publish import check_free, provenance, publish
 
 Comparisons = Annotated[list[Comparison[Any]], Field(min_length=1)]
@@ -44,10 +47,20 @@ DEFAULTS = {
 
 
 class Study:
-    """One figure's parameters, cache, provenance and output: `sc.Study("name", globals())`.
+    """Serves a notebook that draws one figure: it loads models, caches results and publishes.
 
-    Parameters are the notebook's annotated variables or, if it shows none, the plain values that
+    The parameters are the notebook's annotated variables or, if it has none, the plain values that
     it has so far. They are read whenever they are needed, so a change in any cell counts.
+
+    Args:
+        name: The name of the figure's files.
+        variables: The notebook's `globals()`.
+
+    Example:
+        >>> study = sc.Study("own", globals())
+        >>> models = study.load("gpt2", "sparse-gpt2")
+        >>> result = study.compare(*models, sc.load_task("ioi", models[0]))
+        >>> study.publish(sc.plot(result), result)
     """
 
     published = PUBLISHED
@@ -87,7 +100,7 @@ class Study:
         return any(model in (value if isinstance(value, list) else [value]) for value in values)
 
     def load(self, model: str, sparse: str | None = None) -> Any:
-        """A model, or a pair that shares a tokenizer, on the notebook's device and dtype."""
+        """Load a model, or two that share a tokenizer, with the notebook's device and dtype."""
         options = {name: self[name] for name in ("device", "dtype", "precision")}
         options["context"] = self["context"] or None
         models = load_pair(model, sparse, **options) if sparse else [load_model(model, **options)]
@@ -104,65 +117,51 @@ class Study:
     def tasks(
         self, names: Sequence[str], model: Model, n: int, metric: str = "", corruption: str = ""
     ) -> list[Task]:
-        """`n` prompts of each task, under titles that differ. `corruption` is for any with it."""
+        """Load `n` pairs of each task. `corruption` applies to the tasks that have it."""
         names = [names] if isinstance(names, str) else names
         protocol = self["seed"], metric, corruption
         return distinct(load_tasks(names, model, n, *protocol, force=self["force"]))
 
     def accept(self, result: Any) -> Any:
-        """`result`, unless there is reason to doubt it and the parameter `force` is not set."""
+        """Return `result`. Refuse it if it has warnings, unless the parameter `force` is set."""
         refuse_unless(self["force"], result.warnings)
         return result
 
     def price(self, dense: Model, sparse: Model) -> dict[str, Any]:
-        """`density`, `loss` and `dense_loss` on the evaluation text, and those as a `text`."""
+        """Return what the sparse model saves and loses, on the evaluation text.
+
+        The keys are `density`, `loss`, `dense_loss`, `kl` and `agreement`, and `text` says them.
+        """
         return price(dense, sparse, self["cache"])
 
     def compare(self, dense: Model, sparse: Model, task: Task, **options: Any) -> Comparison[Any]:
-        """`sc.compare`, cached and with its price."""
+        """Call `sc.compare` with the notebook's parameters and cache, and add the price."""
         own = {name: self[name] for name in ("threshold", "seed", "force", "cache")}
         result = compare(dense, sparse, task, **own | options)
         return replace(result, price=self.price(dense, sparse))
 
     def beside_published(self, results: Sequence[Comparison[Any]], figure: str = "") -> Any:
+        """Return a table of `results` beside the published panels of the same titles."""
         return beside_published(figure or self.name, results)
 
     def stand_ins(self, names: Sequence[str] = ()) -> str:
-        """A sentence for each model, of `names` or of all loaded, that replaces a published one."""
+        """Say which of `names`, or of all loaded models, stand in for a published one."""
         names = names or [source["name"] for source in self.models]
         known = self.published.get(self.name, {}).get("stand_ins", {})
         return " ".join(f"{name} stands in for {known[name]}." for name in names if name in known)
 
     def caption(self, results: Sequence[Comparison[Any]]) -> str:
-        """What a figure of `results` shows, with each sparse model's price and any doubts."""
-        first, prices = results[0], {r.sparse.model: r.price for r in results if r.price}
-        parts = [
-            f"{name}: density {p['density']:.2%}, loss {p['loss'] - p['dense_loss']:+.2f} nats."
-            for name, p in prices.items()
-            if "density" in p
-        ]
-        units = " or ".join(dict.fromkeys(r.dense.unit for r in results))
-        parts += [
-            self.stand_ins(),
-            f"Small type: {units} needed for {first.threshold:g}, dense / sparse.",
-            bands(results),
-            *(
-                doubt
-                for r in results
-                for curve in r.curves
-                for doubt in getattr(curve, "warnings", ())
-            ),
-        ]
-        return " ".join(filter(None, parts))
+        """Return the caption for a figure of `results`: each price, and any doubts."""
+        return caption(results, [self.stand_ins()])
 
     def explorer(self) -> Any:
-        """The explorer's widget, for the models of the parameters `dense` and `sparse`."""
+        """Return the explorer's widget, for the models of the parameters `dense` and `sparse`."""
         from .explorer import Explorer  # only this needs anywidget
 
         return Explorer(self.load(self["dense"], self["sparse"]), DEFAULTS | self.parameters)
 
     def training_folder(self, dense: Model, **settings: Any) -> Path:
-        """A folder in the cache, which other weights, settings or code do not share."""
+        """Return a folder in the cache that is only for these weights, settings and code."""
         key = repr((code_version(), dense.digest, sorted(settings.items())))
         return Path(self["cache"], f"training-{hashlib.sha256(key.encode()).hexdigest()[:16]}")
 
@@ -171,9 +170,11 @@ class Study:
 
     @checked
     def path(self, suffix: str) -> Path:
-        """Where to write a further file, such as `dense.json`, that appears with the figure."""
+        """Return where to write a further file, such as `dense.json`, to go with the figure."""
         folder, name = self._folder(), f"{self.name}.{suffix}"
-        if not self._is_published:
+        if self._is_published:
+            sets.check_set(folder, f"{self.name}.json", [name])
+        else:
             folder = writable_folder(folder / f"{self.name}{PENDING}")
         self._further[name] = folder / name
         return folder / name

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from ..analyses.circuit import Circuit, Graph
 from ..analyses.curves import Comparison, Curve
 from ..analyses.faithfulness import Evaluation, MibScores
-from ..analyses.links import Link, Mass
-from ..analyses.nodes import Effects
+from ..analyses.mediation import Link, Mass
+from ..analyses.patching import Effects
 from ..analyses.patterns import Patterns
 from ..analyses.quality import Quality
 from ..analyses.scores import Scores
@@ -36,7 +36,8 @@ from .maps import (
 from .style import captioned, draw_numbers, panels, styled
 from .traces import draw_trace, sizes_figure, trace_figure
 
-# A kind of result is a class, or for a table a column that only it has. The first match counts.
+# These tables are keyed by the class of a result or, for a table, by a column that only it has.
+# The first key that fits is taken.
 PANELS: dict[Any, tuple[Any, tuple[float, float]]] = {  # how to draw one, and in what size
     Comparison: (draw_comparison, (5.2, 3.8)),
     Curve: (draw_curve, (5.2, 3.8)),
@@ -82,7 +83,20 @@ def _called(draw: Any, *results: Any, **options: Any) -> Any:
 @styled
 @checked
 def plot(result: Any, ax: Axes | None = None, *, caption: str = "", **options: Any) -> Figure:
-    """Draw any result, on `ax` or in a new figure. A list of results makes a figure of panels."""
+    """Draw any result of this library.
+
+    Args:
+        result: What an analysis returned. A list of results of one kind makes a figure of panels.
+        ax: Matplotlib axes to draw on. By default a new figure is made.
+        caption: Text to put under the figure.
+        **options: Those of that kind of plot, such as `rows` for a list of comparisons.
+
+    Returns:
+        The matplotlib figure.
+
+    Example:
+        >>> sc.plot(sc.patch_heads(model, task)).savefig("heads.png")
+    """
     is_list = isinstance(result, list | tuple) and len(result) > 0
     results = list(result) if is_list else [result]
     panel, whole = _find(PANELS, results[0]), _find(FIGURES, results[0])

@@ -12,7 +12,7 @@ from matplotlib.ticker import AutoLocator
 
 from ..analyses.curves import Comparison, Curve, distinct
 from ..analyses.faithfulness import FaithfulnessCurve
-from ..analyses.links import Mass
+from ..analyses.mediation import Mass
 from ..analyses.sweeps import GainCurve
 from ..support.checks import Count, validated
 from ..support.errors import InputError

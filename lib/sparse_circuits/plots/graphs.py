@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ..analyses.circuit import Circuit, Graph
-from ..analyses.links import Link
+from ..analyses.mediation import Link
 from .style import BLUE, GREEN, GREY, ORANGE, as_label
 
 DRAWN = 80  # how many circuit edges a circuit's picture shows; more cannot be read

@@ -14,7 +14,7 @@ from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ..analyses.nodes import Effects
+from ..analyses.patching import Effects
 from ..analyses.patterns import Patterns
 from ..analyses.scores import Scores
 from .style import BLUE, HALO, ORANGE, TAN, as_label, figure_of, panels

@@ -27,6 +27,7 @@ Result = TypeVar("Result")
 
 
 def _builtin(value: Any) -> Any:
+    """Turn a NumPy number into Python's own."""
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -53,7 +54,10 @@ PathLike = Annotated[str | os.PathLike[str], BeforeValidator(_path)]
 
 
 class Opaque:
-    """A class whose instances are passed on as they are. `wanted` says where one comes from."""
+    """A base for our own classes, whose instances pydantic is to pass on as they are.
+
+    `wanted` tells a user who gave something else where to get one.
+    """
 
     wanted = "a result of this library"
 
@@ -76,11 +80,14 @@ def refusing(where: str) -> Iterator[None]:
             check_choice(name, problem["input"], re.findall("'(.*?)'", problem["ctx"]["expected"]))
         if problem["type"] == "missing":
             raise InputError(f"{where} lacks a field, {name}. Add or restore it.") from None
-        value = f"{name}{'=' * bool(name)}{problem['input']!r:.60}"
+        value = f"{problem['input']!r:.60}"
+        if name:
+            value = f"{name}={value}"
         raise InputError(f"{where} cannot take {value}. {problem['msg']}.") from None
 
 
 def validated(kind: Any, value: Any, where: object) -> Any:
+    """Return `value` as the type `kind`, or refuse it in the name of `where`."""
     with refusing(str(where)):
         return TypeAdapter(kind).validate_python(value)
 

@@ -19,10 +19,6 @@ from charset_normalizer import from_bytes
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from .atomic import SCRATCH as SCRATCH
-from .atomic import new_folder as new_folder
-from .atomic import staged as staged
-from .atomic import writable_folder as writable_folder
 from .atomic import write_bytes
 from .checks import PathLike
 from .errors import InputError, warn

@@ -1,4 +1,4 @@
-"""The few collective operations needed under `torchrun`. Alone, each is the identity."""
+"""Sharing work between the processes that `torchrun` starts. All of it also works alone."""
 
 import atexit
 import os
@@ -13,7 +13,7 @@ Value = TypeVar("Value")
 
 
 def world() -> tuple[int, int]:
-    """This process's rank and the number of processes. Joins the group on first use."""
+    """Return this process's rank, and the number of processes. The first call joins them."""
     launched = "MASTER_ADDR" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
     if launched and not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
@@ -26,11 +26,12 @@ def is_first() -> bool:
 
 
 def barrier() -> None:
+    """Wait until every process has come this far."""
     total(torch.zeros(1))  # torch's own barrier would pick a GPU, wanted or not
 
 
 def total(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum over processes, without gradient."""
+    """Return the sum of every process's `tensor`, with no gradient."""
     tensor = tensor.detach().clone()
     if world()[1] > 1:
         dist.all_reduce(tensor)

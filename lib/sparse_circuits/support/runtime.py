@@ -31,6 +31,7 @@ def _silent() -> bool:
 
 
 def say(message: str) -> None:
+    """Tell the user something, on standard error."""
     if listen := LISTENER.get():
         listen("notes", message)
     elif not _silent():
@@ -38,7 +39,7 @@ def say(message: str) -> None:
 
 
 def show_warnings_plainly() -> None:
-    """For the command and the notebooks: a warning's text, without a file name and line."""
+    """Show only the text of a warning, without its file and line."""
     warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
 
 
@@ -50,7 +51,7 @@ def _heard(items: Iterable[Any], what: str, listen: Callable[[str, str], None]) 
 
 
 def bar(items: Iterable[Any] | None, what: str, **options: Any) -> Any:
-    """A bar with the time left. Work that ends within a second shows none."""
+    """Return a progress bar over `items`. Work that ends within a second shows none."""
     if listen := LISTENER.get():
         return terminal_bar(disable=True) if items is None else _heard(items, what, listen)
     options |= {"desc": what, "bar_format": _FORMAT, "delay": 1, "mininterval": 1}
@@ -91,7 +92,7 @@ OTHER_BUILD = (
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
-    """CUDA where there is one, else the CPU. MPS only on request."""
+    """Return the device that was asked for. By default that is CUDA if possible, else the CPU."""
     if device is None or device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
         if device == "cpu" and shutil.which("nvidia-smi"):
@@ -101,10 +102,11 @@ def pick_device(device: str | torch.device | None) -> torch.device:
     try:
         torch.ones(1, device=device)  # runs a kernel, which a build may lack for an old GPU
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InputError(
-            f"The device {device!r} is not available ({str(error).splitlines()[0]}). "
-            "Use 'auto', 'cpu', 'cuda' or 'mps'." + f" {OTHER_BUILD}" * ("cuda" in str(device))
-        ) from error
+        way_out = "Use 'auto', 'cpu', 'cuda' or 'mps'."
+        if "cuda" in str(device):
+            way_out += f" {OTHER_BUILD}"
+        cause = str(error).splitlines()[0]
+        raise InputError(f"The device {device!r} is not available ({cause}). {way_out}") from error
     chosen = torch.device(device)
     if chosen.type == "cuda" and chosen.index is not None and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(chosen)  # where NCCL will look
@@ -137,7 +139,7 @@ CGROUP_FILES = {
 
 
 def _rooms_in_cgroups() -> Iterator[int]:
-    """What each memory limit on this process leaves, as a container or a Slurm job sets them."""
+    """Yield the bytes left under each memory limit, such as a container's or a Slurm job's."""
     listed = OWN_CGROUPS.read_text() if OWN_CGROUPS.exists() else ""
     for kind, path in re.findall(r"^\d+:(memory|):/(.*)$", listed, re.MULTILINE):
         limit, used, prefix = CGROUP_FILES[kind]
@@ -150,6 +152,7 @@ def _rooms_in_cgroups() -> Iterator[int]:
 
 
 def free_bytes(device: torch.device) -> int:
+    """Return how much more memory this process can use on `device`."""
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
@@ -167,6 +170,7 @@ def check_room(
     device: torch.device,
     way_out: str = "Use dtype bfloat16, a larger device or a smaller model.",
 ) -> None:
+    """Refuse `what` before it starts, if the bytes that it needs are not free."""
     if needed > (free := free_bytes(device)):
         raise InputError(
             f"{what} needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free on "
@@ -175,6 +179,7 @@ def check_room(
 
 
 def batch_size(device: torch.device, bytes_each: float) -> int:
+    """Return how many items to work on at once, if each needs that many bytes."""
     budget = free_bytes(device) // 2
     if device.type != "cuda":
         budget = min(budget, CPU_BATCH_BYTES)
@@ -200,7 +205,7 @@ def in_batches(work: Callable[[slice], Value], count: int, size: int) -> Iterato
 def matmul_flops(
     device: torch.device, dtype: torch.dtype = torch.float32, seconds: float = 0.2
 ) -> float:
-    """The best matrix-multiply rate seen in a short trial, for time estimates."""
+    """Return the best rate of matrix multiplication in a short trial, for estimates of time."""
     n = 4096 if device.type == "cuda" else 1024
     matrix = torch.randn(n, n, generator=torch.Generator()).to(device, dtype)
     best, end = float("inf"), time.monotonic() + seconds

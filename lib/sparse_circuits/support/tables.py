@@ -20,9 +20,6 @@ import pandas as pd
 from .checks import PathLike
 from .errors import InputError
 from .files import MAX_BYTES, json_values, read_bytes, read_text, write_text
-from .texts import LONG_EVALUATION as LONG_EVALUATION
-from .texts import read_texts as read_texts
-from .texts import tidy as tidy
 
 MAX_ROWS = 200_000
 HEADER_SEARCH = 30  # how many lines are searched for the header, which may stand below a title

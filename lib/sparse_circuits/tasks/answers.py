@@ -1,4 +1,4 @@
-"""From one row of text to a `Pair` of token ids: what the user meant, or why not."""
+"""Turn one row of a task into a `Pair` of token ids, or say why it cannot be used."""
 
 import ast
 import contextlib
@@ -17,7 +17,7 @@ from ..core.metrics import Pair
 from ..models.model import Model
 from ..models.tokens import continuation
 from ..support.errors import InputError, TokenizerSplits
-from ..support.tables import tidy
+from ..support.texts import tidy
 
 
 class BadRow(InputError):
@@ -25,7 +25,7 @@ class BadRow(InputError):
 
 
 def as_list(cell: Any) -> list[Any]:
-    """A cell's items. A text table holds a list as its Python or JSON spelling."""
+    """Return a cell's items. A text table holds a list as its Python or JSON spelling."""
     if isinstance(cell, str) and re.fullmatch(r"""\s*\[\s*["'\d][^\n]*\]\s*""", cell):
         with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
             cell = ast.literal_eval(cell.strip())
@@ -50,12 +50,12 @@ def _is_latin(character: str) -> bool:
 
 
 def _is_plain(prompt: str, answer: str) -> bool:
-    """Whether the text alone shows that the answer starts a new word."""
+    """Return whether the text alone shows that the answer starts a new word."""
     return answer[0] == " " or (_is_latin(prompt[-1]) and _is_latin(answer[0]))
 
 
 def _tokens(model: Model, prompt: str, text: str) -> list[int]:
-    """The tokens of `text` after `prompt` or, if the two would merge, after a line break."""
+    """Return the tokens of `text` after `prompt` or, if the two would merge, after a line break."""
     for lead in (prompt, "\n"):
         before, whole = model.encode(lead), model.encode(lead + text)
         if whole[: len(before)] == before:
@@ -64,7 +64,7 @@ def _tokens(model: Model, prompt: str, text: str) -> list[int]:
 
 
 def _takes_space(model: Model, prompt: str, words: list[str]) -> bool:
-    """Whether the model is likelier to write one of `words` with a space after `prompt`.
+    """Return whether the model is likelier to write one of `words` with a space after `prompt`.
 
     Whole texts are compared, since a word can merge with the prompt's last token, as in "don't".
     """
@@ -86,7 +86,7 @@ def _takes_space(model: Model, prompt: str, words: list[str]) -> bool:
 
 
 def spell(model: Model, prompt: str, answers: Sequence[Any]) -> list[list[int]]:
-    """Each answer's tokens after `prompt`.
+    """Return each answer's tokens after `prompt`.
 
     A Latin word after a Latin word gets a space, and so does an answer that is typed with one. The
     model decides for the rest: once for all words and numbers, so that rivals are spelt alike, and
@@ -110,14 +110,16 @@ def spell(model: Model, prompt: str, answers: Sequence[Any]) -> list[list[int]]:
     spelt = []
     for text in texts:
         has_space = prompt[-1] != " " and (_is_plain(prompt, text) or decided(text[0].isalnum()))
-        if not (ids := _tokens(model, prompt, " " * has_space + text.lstrip(" "))):
+        space = " " if has_space else ""
+        ids = _tokens(model, prompt, space + text.lstrip(" "))
+        if not ids:
             raise BadRow(f"the answer {text!r} has no token")
         spelt.append(ids)
     return spelt
 
 
 def shared_lead(answers: Sequence[list[int]]) -> list[int]:
-    """The tokens with which all answers start, short of any one's last."""
+    """Return the tokens with which all answers start, leaving each at least its last."""
     columns = zip(*(ids[:-1] for ids in answers), strict=False)
     return [same[0] for same in itertools.takewhile(lambda same: len(set(same)) == 1, columns)]
 
@@ -134,7 +136,7 @@ def _years(tokenizer: Any) -> list[int]:
 
 
 def after_year(model: Model, prompt: str, label: Any) -> list[list[int]]:
-    """Greater Than's answers, the years after `label`, and its wrong answers."""
+    """Return Greater Than's answers, which are the years after `label`, and its wrong answers."""
     year = whole_number(label)
     found = year is not None and 0 <= year < 99 and re.search(rf"\d{year:02}\D", prompt)
     if year is None or not found or not prompt[-1].isdigit():
@@ -150,13 +152,15 @@ SIDES = {"answers": "answer_ids", "wrong_answers": "wrong_answer_ids"}  # as wor
 
 
 def has_stray_space(prompts: Sequence[str]) -> bool:
-    """Whether a prompt ends in a space, or only one of the two starts with one."""
+    """Return whether a prompt ends in a space, or only one of the two starts with one."""
     clean, corrupt = map(tidy, prompts)
     return " " in (clean[-1], corrupt[-1]) or (clean[0] == " ") != (corrupt[0] == " ")
 
 
 @dataclass(frozen=True)
 class RowReader:
+    """Call it with a row to get its `Pair`. It raises `BadRow` for a row that cannot be used."""
+
     model: Model
     _: KW_ONLY
     bos: bool = True
@@ -165,7 +169,7 @@ class RowReader:
     way_out: str = 'give answer_tokens="first" (--answer-tokens first)'  # of a longer answer
 
     def _answers(self, prompt: str, row: dict[str, Any]) -> tuple[list[int], list[list[int]]]:
-        """The tokens that join the prompt, and then the answers and the wrong answers."""
+        """Return any tokens that all answers start with, and then the right and wrong answers."""
         if "label" in row and not {"answers", "answer_ids"} & row.keys():
             try:
                 return [], after_year(self.model, prompt, row["label"])
@@ -174,8 +178,8 @@ class RowReader:
                     raise
         words = [[] if ids in row else as_list(row.get(name, [])) for name, ids in SIDES.items()]
         spelt = spell(self.model, prompt, words[0] + words[1])
-        for answer in spelt if self.whole_answers else ():
-            if len(answer) != 1:
+        for answer in spelt:
+            if self.whole_answers and len(answer) != 1:
                 text, pieces = continuation(self.model.tokenizer, answer), shown(self.model, answer)
                 raise BadRow(
                     f"the answer {text!r:.80} is {len(answer)} tokens, not one: {pieces}. To "
@@ -193,7 +197,7 @@ class RowReader:
         return lead, sides
 
     def _drops_trailing_space(self, prompt: str, row: dict[str, Any]) -> bool:
-        """True unless the space belongs to the prompt, as before a digit for some tokenizers."""
+        """Return True unless the space belongs to the prompt, as it may before a digit."""
         try:
             _, (answers, _) = self._answers(prompt.rstrip(" "), row)
         except BadRow:

@@ -130,7 +130,7 @@ def load_tasks(
     corruption: str,
     **options: Any,
 ) -> list[Task]:
-    """A figure's tasks. `corruption` goes to those that have it, and "" leaves a choice open."""
+    """Load a figure's tasks. `corruption` applies to those that have it, and "" is the default."""
     known = {name: corruptions(read_data(f"tasks/{name}.json")) for name in BUILT_IN}
     if corruption:
         check_choice("corruption", corruption, sorted(set().union(*known.values())))
@@ -147,7 +147,7 @@ def _sample(items: list[Item], n: int | None, seed: int) -> list[Item]:
 
 
 def _with_answers(rows: list[Row], given: set[str], where: str, is_by_year: bool) -> list[Row]:
-    """`rows`, with a label exactly where that is what gives the answers."""
+    """Return `rows`, which keep a year as their label only if that is what gives the answers."""
     answer = min({"answers", "answer_ids"} & given, default=None)
     if answer is None and "label" not in given:
         raise InputError(f"{where} has no answers. It needs {WANTED}{column_hint(rows[0][1])}")
@@ -167,7 +167,7 @@ def _with_answers(rows: list[Row], given: set[str], where: str, is_by_year: bool
 def typed_pair(
     model: Model, clean: str, corrupt: str | None, answer: str | None, wrong_answer: str | None
 ) -> Task:
-    """One pair. A missing answer is the clean prompt's top token, and a wrong one the corrupt's."""
+    """Return a task of one pair. An answer that is not given is its prompt's top token."""
     row: dict[str, Any] = {"clean": clean, "corrupt": corrupt}
     try:
         bare = RowReader(model, needs_answers=False)(row)
@@ -259,7 +259,7 @@ def _tokenise(rows: list[Row], where: str, reader: RowReader, skip_invalid: bool
 def _reference_from_templates(
     name: str, spec: dict[str, Any], corruption: str | None, bos: bool, model: Model
 ) -> Iterator[Pair]:
-    """A built-in task's pairs, without their answers."""
+    """Yield a built-in task's pairs, without their answers."""
     with contextlib.suppress(InputError):  # a small task runs out of pairs
         for row in draw_rows(name, spec, model, REFERENCE_SEED, corruption):
             clean, corrupt = (tuple(model.encode(row[side], bos)) for side in ("clean", "corrupt"))
@@ -269,7 +269,7 @@ def _reference_from_templates(
 def _reference_from_rows(
     rows: list[Row], reader: Callable[[Model], RowReader], model: Model
 ) -> Iterator[Pair]:
-    """The valid rows of a user's table, in a fixed random order."""
+    """Yield the valid rows of a user's table, in a fixed random order."""
     read = reader(model)
     for _, row in random.Random(REFERENCE_SEED).sample(rows, len(rows)):
         with contextlib.suppress(BadRow):

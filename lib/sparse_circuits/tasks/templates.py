@@ -35,7 +35,7 @@ class _Draws:
 
 
 def _fill(template: str, slots: dict[str, str], draws: _Draws, model: Model) -> str | None:
-    """The filled template, or None if a drawn word is not exactly one token in it."""
+    """Return the filled template, or None if a drawn word is not exactly one token in it."""
     text, spans = "", []
     for literal, slot, _, _ in string.Formatter().parse(template):
         text += literal
@@ -55,7 +55,7 @@ def corruptions(spec: dict[str, Any]) -> list[str]:
 def draw_rows(
     name: str, spec: dict[str, Any], model: Model, seed: int | str, corruption: str | None = None
 ) -> Iterator[dict[str, Any]]:
-    """Distinct rows without end, so that a short task is the start of a longer one."""
+    """Yield distinct rows. With one seed, a task of 8 is so the first 8 rows of a task of 32."""
     rng, seen, failures = random.Random(seed), set(), 0
     while failures < PATIENCE:
         failures += 1

@@ -4,13 +4,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ..analyses.experiment import score_task
 from ..analyses.quality import measure
+from ..analyses.scores import score_task
 from ..models.adapter import CARD, Adapter, load_adapter, read_card, save_adapter, trained_length
 from ..models.identity import weights_hash
 from ..models.model import Model
 from ..support import ranks
-from ..support.files import staged, write_json
+from ..support.atomic import staged
+from ..support.files import write_json
 from ..support.runtime import device_name, own_bars, say
 from ..tasks.read import load_task
 from .data import POOL, Batches

@@ -20,7 +20,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core.attention import Layout
-from ..core.network import FREE, sample
 from ..core.objective import Batch
 from ..models.model import Model
 from ..models.sampling import FREE, sample
@@ -28,7 +27,7 @@ from ..support import ranks
 from ..support.errors import InputError
 from ..support.files import read_tensors, write_tensors
 from ..support.runtime import bar
-from .precision import working_copy as working_copy
+from .precision import working_copy
 from .recipe import Recipe
 from .rehearsal import Rehearsal
 from .seeds import rng_for, seed_for

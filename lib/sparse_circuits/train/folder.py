@@ -18,9 +18,10 @@ from ..models import sources
 from ..models.adapter import CARD, check_base, read_card
 from ..models.identity import has_weights
 from ..support import ranks
+from ..support.atomic import SCRATCH
 from ..support.checks import PathLike
 from ..support.errors import InputError
-from ..support.files import SCRATCH, check_version, read_json, read_tensors, write_json
+from ..support.files import check_version, read_json, read_tensors, write_json
 from ..support.runtime import say
 from .loop import CHECKPOINT
 from .recipe import Recipe, migrated

@@ -9,7 +9,7 @@ from torch import nn
 from ..core.network import Network
 from ..models.model import Model
 from ..support.runtime import free_bytes, has_fast_bf16
-from ..support.tables import read_texts
+from ..support.texts import read_texts
 
 HARMLESS = 2e-3  # nats of KL divergence that rounding may cost
 PROBE_TOKENS = 64  # of the evaluation text, on which that cost is measured

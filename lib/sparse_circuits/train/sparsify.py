@@ -14,14 +14,14 @@ from ..models.identity import weights_hash
 from ..models.load import check_loaded_as, load_model
 from ..models.model import Model
 from ..support import ranks
-from ..support.checks import Number, PathLike, checked, validated
+from ..support.atomic import writable_folder
+from ..support.checks import Number, PathLike, validated
 from ..support.errors import InputError, check_choice
-from ..support.files import writable_folder, write_json
-from ..support.runtime import check_room, duration, has_fast_bf16, is_out_of_memory, say
-from ..support.tables import read_texts
+from ..support.files import write_json
+from ..support.runtime import check_room, duration, has_fast_bf16, is_out_of_memory, public, say
+from ..support.texts import read_texts
 from .card import complete_card, save_result, sparse_view
 from .cost import training_cost
-from .cost import training_flops as training_flops
 from .data import Batches
 from .folder import Origin, check_same_base, claim, find_origin, read_run, resumed_settings
 from .loop import CHECKPOINT, Options, State, earlier_log, make_optimiser, train
@@ -29,14 +29,13 @@ from .memory import training_bytes
 from .objective import controller_after
 from .recipe import Recipe, recipe_after
 from .rehearsal import rehearsal_skills
-from .stages import read_stages as read_stages
 from .text import Text
 
 POOL_BYTES = 6  # for each number of a pool's states: in parts, joined, and as written
 SAVE_MEMORY = "Use --accumulate or --recompute, with which a run also resumes, or lower batch."
 
 
-@checked
+@public
 def sparsify(
     model: Any,
     out: PathLike,

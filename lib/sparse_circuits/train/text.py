@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.network import FREE
 from ..models.model import Model
+from ..models.sampling import FREE
 from ..support.checks import PathLike
 from ..support.errors import InputError
 from ..support.files import read_data
-from ..support.tables import read_texts
+from ..support.texts import read_texts
 from .recipe import Recipe
 
 Text = Iterable[str] | PathLike | None  # passages, or the path of a file of them

@@ -21,7 +21,7 @@ from ..models.model import Model
 from ..support.checks import PathLike
 from ..support.errors import InputError
 from ..support.runtime import analysis, check_room
-from ..support.tables import read_texts
+from ..support.texts import read_texts
 from .cache import Arrays, map_items
 from .curves import Comparison, Curve
 

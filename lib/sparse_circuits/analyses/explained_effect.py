@@ -13,7 +13,7 @@ from ..support.runtime import analysis
 from ..tasks.task import Task
 from .ablations import AblationName
 from .cache import stacked
-from .nodes import estimated_head_effects, head_effects
+from .patching import estimated_head_effects, head_effects
 from .recorders import HeadRecorder, head_recorder
 from .scores import check_able
 from .sweeps import GainCurve, fitting_part, gain_curve, orders_by
