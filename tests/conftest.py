@@ -1,4 +1,3 @@
-import functools
 import shutil
 import warnings
 
@@ -10,37 +9,6 @@ import sparse_circuits as sc
 import tiny
 
 matplotlib.use("agg")
-
-
-FORCEABLE = ["compare", "evaluate_circuit", "explained_effect", "faithfulness_curve"]
-FORCEABLE += ["mib_scores", "trace"]
-
-
-def _forced_on_tiny_models(analysis):
-    """Random models fail every task. A test of that refusal gives force=False."""
-
-    @functools.wraps(analysis)
-    def call(model, *args, **options):
-        is_tiny = getattr(model, "vocab", 10**6) < 10_000
-        try:
-            return analysis(model, *args, **options)
-        except sc.InputError as error:
-            if not is_tiny or "force" in options or "force=True" not in str(error):
-                raise
-            import sys
-
-            frame = sys._getframe(1)
-            import itertools
-
-            pos = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-            open("/tmp/forced.txt", "a").write(f"{frame.f_code.co_filename} {pos[1]} {pos[3]}\n")
-            return analysis(model, *args, force=True, **options)
-
-    return call
-
-
-for name in FORCEABLE:
-    setattr(sc, name, _forced_on_tiny_models(getattr(sc, name)))
 
 
 @pytest.fixture(autouse=True)

@@ -52,7 +52,7 @@ def test_compare_gives_one_result_alone_and_under_torchrun(folders, tmp_path):
     one, two = (pd.read_csv(tmp_path / name / "explained_effect.csv") for name in ("one", "two"))
     pd.testing.assert_frame_equal(one, two, atol=1e-3)
     models = [sc.load_model(folder, device="cpu") for folder in folders]
-    expected = sc.compare(*models, sc.load_task("ioi", models[0], 5)).to_frame()
+    expected = sc.compare(*models, sc.load_task("ioi", models[0], 5), force=True).to_frame()
     assert one["mean"].tolist() == pytest.approx(expected["mean"].tolist(), abs=1e-4)
 
 
@@ -94,7 +94,7 @@ def test_compare_names_its_heads_and_can_skip_the_loss(folders, tmp_path, capsys
     command = ["compare", *folders, "--task", "ioi", "-n", "2", "--force", "--no-loss"]
     assert main([*command, "--out", str(tmp_path)]) == 0
     models = [sc.load_model(folder) for folder in folders]
-    head = sc.compare(*models, sc.load_task("ioi", models[0], 2)).dense.heads().iloc[0]
+    head = sc.compare(*models, sc.load_task("ioi", models[0], 2), force=True).dense.heads().iloc[0]
     assert f"keep each: {head['layer']:.0f}.{head['head']:.0f} (" in capsys.readouterr().out
     panel = json.loads((tmp_path / "explained_effect.json").read_text())["headline"]["panels"][
         "IOI"

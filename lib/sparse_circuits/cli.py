@@ -89,7 +89,7 @@ def _task(args: argparse.Namespace, model: Any) -> Any:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from .analyses.scores import score_task
+    from .analyses.score_task import score_task
     from .models.load import load_model
 
     model = load_model(args.model, **_loading(args))
@@ -156,6 +156,7 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _trace(args: argparse.Namespace) -> None:
+    from .analyses.trace_results import Trace
     from .analyses.traces import trace
     from .models.load import load_model
     from .notebook.publish import provenance, publish_traces
@@ -163,19 +164,23 @@ def _trace(args: argparse.Namespace) -> None:
     if args.clean is not None and args.corrupt is None:
         raise InputError("--clean goes with --corrupt. For a prompt with no twin, use --prompt.")
     _prepare_output(args, "trace")
-    pair = (
-        args.prompt if args.clean is None else args.clean,
-        args.corrupt,
-        args.answer,
-        args.wrong_answer,
-    )
-    options = {name: getattr(args, name) for name in ("threshold", "ablation", "seed", "force")}
+    prompt, corrupt = args.prompt if args.clean is None else args.clean, args.corrupt
+    if args.chat:
+        prompt, corrupt = (
+            text and [{"role": "user", "content": text}] for text in (prompt, corrupt)
+        )
+    names = ("vary", "threshold", "tolerance", "texts", "ablation", "seed", "force")
+    options = {name: getattr(args, name) for name in names}
     traces, sources = [], []
     for name in args.models:
         model = load_model(name, **_loading(args))
-        traces.append(trace(model, *pair, **options))
+        found = trace(model, prompt, corrupt, args.answer, args.wrong_answer, **options)
+        # An answer of several tokens gives several traces.
+        traces += [found] if isinstance(found, Trace) else [t for t in found if t is not None]
         sources.append(provenance(model))
-        print(traces[-1].describe(), end="\n\n", flush=True)
+        print(found.describe(), end="\n\n", flush=True)
+    if not traces:
+        raise InputError("There is nothing to draw. Choose another answer, or give none.")
     out, parameters = _output(args, "trace")
     publish_traces("trace", out, traces, parameters, sources)
     print(f"Wrote {out / 'trace'}.*. Open {out / 'trace.html'} in a browser to click through it.")
@@ -299,7 +304,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--answer", help="default: the whole prediction, or with a twin the top token")
     add("--wrong-answer", help="default: none, or with a twin its top token")
     add("--seed", type=int, default=0, help="of the search's draws")
+    add("--vary", nargs="+", metavar="WORD", help="explain only what depends on these words")
+    add("--chat", action="store_true", help="give the text to a chat model, as the user's message")
     add("--threshold", type=float, default=0.9)
+    add("--tolerance", type=float, default=0.15, help="nats from the whole model (default: 0.15)")
+    add("--texts", metavar="FILE", help="ordinary text to put in place of the varied words")
     add("--ablation", default="corrupt", help="with a twin: corrupt, or zero for all it computes")
     add("--out", metavar="DIR", help="default: a new folder, runs/trace-N")
     add("--force", action="store_true", help="go on even if the corrupt prompt keeps the answer")

@@ -28,6 +28,7 @@ NOT_ANALYSES = {
     "InputError",
     "Study",
     "load_circuit",
+    "load_mechanism",
     "load_model",
     "load_task",
     "plot",
@@ -50,7 +51,9 @@ def test_numpy_numbers_and_a_lone_skill_work(tmp_path):
     card = sc.sparsify(model, tmp_path, np.float32(0.5), rehearse="ioi", **numbers).card
     assert (card["rehearsed"], card["rank"]) == (["ioi"], 2)
     task = sc.load_task("ioi", model, np.int64(2), np.int32(1))
-    curve = sc.explained_effect(model, task, ranking="random", seed=np.int64(1), grid=np.int8(4))
+    curve = sc.explained_effect(
+        model, task, ranking="random", seed=np.int64(1), grid=np.int8(4), force=True
+    )
     assert curve.prompts == 2
     assert len(sc.attribute_edges(model, task, steps=np.int64(2)).top(np.int64(30))) > 0
     assert sc.measure(model, ["The key"], context=np.int64(3)).density == 1

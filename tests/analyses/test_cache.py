@@ -28,11 +28,13 @@ def recorded(monkeypatch):
 def test_only_new_prompts_are_run(tmp_path, recorded):
     model = tiny.load()
     task = tiny.task(model)
-    sc.explained_effect(model, task[:2], cache=tmp_path)
+    sc.explained_effect(model, task[:2], cache=tmp_path, force=True)
     recorded.clear()
-    resumed = sc.explained_effect(model, task, threshold=0.5, cache=tmp_path)
+    resumed = sc.explained_effect(model, task, threshold=0.5, cache=tmp_path, force=True)
     assert set(recorded) == {task.pairs[2]}
-    np.testing.assert_allclose(resumed.values, sc.explained_effect(model, task).values, atol=1e-9)
+    np.testing.assert_allclose(
+        resumed.values, sc.explained_effect(model, task, force=True).values, atol=1e-9
+    )
 
 
 def test_whatever_changes_a_result_changes_its_key(tmp_path):
@@ -52,7 +54,8 @@ def test_whatever_changes_a_result_changes_its_key(tmp_path):
     cases.append((base, tiny.task(base)[:2], {"ablation": "mean"}))
     for model, task, options in cases:
         cached, fresh = (
-            sc.explained_effect(model, task, cache=c, **options) for c in (tmp_path, None)
+            sc.explained_effect(model, task, cache=c, **options, force=True)
+            for c in (tmp_path, None)
         )
         np.testing.assert_allclose(cached.values, fresh.values, atol=1e-9)
 
@@ -131,6 +134,7 @@ def test_free_memory_decides_neither_the_parts_of_an_attribution_nor_their_keys(
 ):
     model = tiny.load()
     task = sc.load_task("ioi", model, 23)
+    monkeypatch.setattr(chunks, "code_version", lambda: "the same, though patched below")
     for size in (3, 50):
         monkeypatch.setattr(CircuitRecorder, "batch_size", lambda *_, size=size, **__: size)
         sc.attribute_edges(model, task, "eap", cache=tmp_path)

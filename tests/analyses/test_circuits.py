@@ -90,7 +90,9 @@ def test_evaluation_matches_the_plain_graph(family, gate):
     model = tiny.load(family, gate)
     task = tiny.task(model)
     graph, scores = sc.attribute_edges(model, task, "eap"), sc.score_task(model, task)
-    full, empty = (sc.evaluate_circuit(model, task, graph.top(n)) for n in (len(graph), 0))
+    full, empty = (
+        sc.evaluate_circuit(model, task, graph.top(n), force=True) for n in (len(graph), 0)
+    )
     assert (full.metric, full.faithfulness) == pytest.approx((scores.clean.mean(), 1), abs=1e-5)
     assert (empty.metric, empty.faithfulness) == pytest.approx((scores.corrupt.mean(), 0), abs=1e-5)
 
@@ -106,7 +108,7 @@ def test_evaluation_matches_the_plain_graph(family, gate):
             )
 
         metrics.append(run_graph(model, pair, clean, change)[0])
-    found = sc.evaluate_circuit(model, task, replace(graph.top(0), kept=kept))
+    found = sc.evaluate_circuit(model, task, replace(graph.top(0), kept=kept), force=True)
     assert found.metric == pytest.approx(np.mean(metrics), abs=1e-5)
 
 
@@ -144,9 +146,11 @@ def test_the_smallest_circuit_and_mib_scores():
     graph = sc.attribute_edges(model, task)
 
     def faithfulness(n, **options):
-        return sc.evaluate_circuit(model, task, graph.top(int(n), **options)).faithfulness
+        return sc.evaluate_circuit(
+            model, task, graph.top(int(n), **options), force=True
+        ).faithfulness
 
-    curve = sc.faithfulness_curve(model, task, graph, 0.8)
+    curve = sc.faithfulness_curve(model, task, graph, 0.8, force=True)
     n = curve.n[curve.x == curve.needed(0.8)][0]
     assert len(curve.circuit(0.8)) == curve.needed(0.8)
     assert faithfulness(n - 1) < 0.8 <= faithfulness(n)
@@ -154,7 +158,7 @@ def test_the_smallest_circuit_and_mib_scores():
     x = np.array([0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]) / 100
     signed = np.array([faithfulness(share * len(graph), signed=True) for share in x])
     gaps = np.array([abs(1 - faithfulness(share * len(graph))) for share in x])
-    scores = sc.mib_scores(model, task, graph)
+    scores = sc.mib_scores(model, task, graph, force=True)
     for found, y in ((scores.cpr, signed), (scores.cmd, gaps)):
         assert found == pytest.approx((np.diff(x) * (y[1:] + y[:-1]) / 2).sum())
 
@@ -163,8 +167,12 @@ def test_a_shared_ranking_gives_one_curve_by_either_call():
     dense, sparse = tiny.load(), tiny.load(gate="budget")
     task = tiny.task(dense)
     judged, fit_on = task[:2], task[2:]
-    ours = sc.compare(dense, sparse, judged, over="circuit-edges", ranking="shared", fit_on=fit_on)
-    theirs = sc.faithfulness_curve(dense, judged, sc.attribute_edges(dense, fit_on), grid=24)
+    ours = sc.compare(
+        dense, sparse, judged, over="circuit-edges", ranking="shared", fit_on=fit_on, force=True
+    )
+    theirs = sc.faithfulness_curve(
+        dense, judged, sc.attribute_edges(dense, fit_on), grid=24, force=True
+    )
     common, here, there = np.intersect1d(ours.dense.x, theirs.x, return_indices=True)
     assert len(common) > 10
     np.testing.assert_allclose(ours.dense.mean[here], theirs.mean[there], atol=1e-4)
@@ -214,7 +222,7 @@ def test_compare_counts_circuit_edges(ranking, tmp_path):
     task, others = tiny.task(dense), sc.load_task("ioi", dense, 2)
     fit_on = others if ranking == "shared" else None
     options = {"over": "circuit-edges", "ranking": ranking, "fit_on": fit_on, "grid": 6}
-    result = sc.compare(dense, sparse, task, cache=tmp_path, **options)
+    result = sc.compare(dense, sparse, task, cache=tmp_path, **options, force=True)
     curve, scores = result.sparse, sc.score_task(sparse, task)
     assert curve.x[np.argmax(curve.mean >= 0.9)] <= result.counts[1] <= curve.needed(lasting=True)
     assert curve.needed(lasting=True) == curve.x[np.flatnonzero(curve.mean < 0.9)[-1] + 1]
@@ -222,7 +230,9 @@ def test_compare_counts_circuit_edges(ranking, tmp_path):
 
     n = geometric(curve.x[-1], 6)[-2]
     circuits = [sc.attribute_edges(sparse, fit_on or task[i]).top(int(n)) for i in range(3)]
-    metrics = [sc.evaluate_circuit(sparse, task[i], c).metric for i, c in enumerate(circuits)]
+    metrics = [
+        sc.evaluate_circuit(sparse, task[i], c, force=True).metric for i, c in enumerate(circuits)
+    ]
     found = curve.values[:, curve.x == np.ceil(np.mean([len(c) for c in circuits]))][:, 0]
     assert found == pytest.approx(
         (metrics - scores.corrupt) / (scores.clean - scores.corrupt).mean()
@@ -234,8 +244,12 @@ def test_a_loaded_circuit_is_ranked_by_all_its_scores(tmp_path):
     graph = sc.attribute_edges(model, task)
     graph.top(0).to_json(tmp_path / "importances.json")
     loaded = sc.load_circuit(tmp_path / "importances.json")
-    assert sc.mib_scores(model, task, loaded) == sc.mib_scores(model, task, graph)
-    ours, theirs = (sc.faithfulness_curve(model, task, g, grid=5) for g in (graph, loaded))
+    assert sc.mib_scores(model, task, loaded, force=True) == sc.mib_scores(
+        model, task, graph, force=True
+    )
+    ours, theirs = (
+        sc.faithfulness_curve(model, task, g, grid=5, force=True) for g in (graph, loaded)
+    )
     assert (ours.x.tolist(), ours.mean.tolist()) == (theirs.x.tolist(), theirs.mean.tolist())
 
 

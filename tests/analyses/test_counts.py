@@ -58,7 +58,7 @@ def test_heads_are_a_measured_set_that_reaches_the_threshold():
 
 def test_heads_that_all_prompts_keep_are_in_the_order_of_their_effects():
     model, task = tiny.load(), tiny.task(tiny.load())
-    heads = sc.explained_effect(model, task).heads(1.0).query("share == 1")
+    heads = sc.explained_effect(model, task, force=True).heads(1.0).query("share == 1")
     effects = abs(sc.patch_heads(model, task).values).mean(0)[heads["layer"], heads["head"]]
     assert len(effects) > 2
     assert effects.tolist() == sorted(effects, reverse=True)
@@ -83,7 +83,7 @@ def test_the_interval_of_a_mean_is_students():
 
 def test_curves_of_other_tasks_or_other_thresholds_are_not_compared():
     model, task = tiny.load(), tiny.task(tiny.load())
-    first, other = (sc.explained_effect(model, part) for part in (task[:2], task[1:]))
+    first, other = (sc.explained_effect(model, part, force=True) for part in (task[:2], task[1:]))
     for second in (other, sc.explained_effect(model, replace(task[:2], metric="kl"))):
         with pytest.raises(sc.InputError, match="different prompts, metrics"):
             first.against(second, "t")
@@ -102,7 +102,7 @@ def test_a_shared_ranking_never_sees_the_judged_prompts(over):
     model, task = tiny.load(), tiny.task(tiny.load())
     options = {"over": over, "ranking": "shared", "grid": 4}
     with pytest.raises(sc.InputError, match="also judged"):
-        sc.compare(model, model, task, fit_on=task, **options)
+        sc.compare(model, model, task, fit_on=task, **options, force=True)
     whole, rest = (sc.compare(model, model, task[0], fit_on=t, **options) for t in (task, task[1:]))
     assert whole.dense.mean.tolist() == rest.dense.mean.tolist()
 
@@ -127,7 +127,7 @@ def test_circuit_edges_take_each_method():
         sc.evaluate_circuit(model, task[0], circuit).faithfulness
     )
     with pytest.raises(sc.InputError, match="needs other prompts"):
-        sc.compare(model, model, task, **options | {"method": "learned"})
+        sc.compare(model, model, task, **options | {"method": "learned"}, force=True)
 
 
 def test_few_prompts_give_no_interval_and_no_verdict():

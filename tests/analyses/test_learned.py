@@ -55,7 +55,9 @@ def test_a_mask_of_zeros_and_ones_is_exactly_that_circuit(gate, ablation, share)
     edges = circuit_edges(model, task, ablation)
     edges.forget_clean()
     states = MaskedRun(edges, torch.tensor(kept).double()).states(soft_gradients())
-    expected = sc.evaluate_circuit(model, task, replace(empty, kept=kept), ablation=ablation)
+    expected = sc.evaluate_circuit(
+        model, task, replace(empty, kept=kept), ablation=ablation, force=True
+    )
     assert states.requires_grad
     assert edges.judge.score(states).mean().item() == pytest.approx(expected.metric, abs=1e-12)
 
@@ -99,7 +101,12 @@ def test_learning_beats_its_start_on_other_prompts(metric):
     start = sc.attribute_edges(model, task[32:])
     graph = sc.attribute_edges(model, task[32:], "learned", updates=100)
     errors = [
-        np.mean([sc.evaluate_circuit(model, task[:32], g.top(n)).error for n in (40, 80, 120)])
+        np.mean(
+            [
+                sc.evaluate_circuit(model, task[:32], g.top(n), force=True).error
+                for n in (40, 80, 120)
+            ]
+        )
         for g in (start, graph)
     ]
     assert errors[1] < 0.9 * errors[0]
@@ -134,7 +141,7 @@ def test_a_learned_graph_is_an_ordinary_one_that_knows_its_prompts(tmp_path):
     graph = sc.attribute_edges(model, task[2:], "learned", updates=2)
     graph.top(50).to_json(tmp_path / "circuit.json")
     assert (sc.load_circuit(tmp_path / "circuit.json").top(50).kept == graph.top(50).kept).all()
-    assert np.isfinite(sc.mib_scores(model, task[:2], graph).cmd)
+    assert np.isfinite(sc.mib_scores(model, task[:2], graph, force=True).cmd)
     with pytest.raises(sc.InputError, match=r"learned on 4 of these 6 prompts.*force=True"):
         sc.evaluate_circuit(model, task, graph.top(50), force=False)
     with pytest.raises(sc.InputError, match="updates"):

@@ -95,12 +95,13 @@ def test_every_analysis_takes_every_ablation(ablation):
     clean = sc.score_task(model, task).clean
     effects = sc.patch_heads(model, task, **options).values[:, 0, 0]
     assert effects == pytest.approx(ablated_by_hand(task, ablation, every[1:]) - clean, abs=1e-5)
-    found = sc.evaluate_circuit(model, task, HEADS, **options).metric
+    found = sc.evaluate_circuit(model, task, HEADS, **options, force=True).metric
     assert found == pytest.approx(ablated_by_hand(task, ablation, HEADS).mean(), abs=1e-5)
 
     graph = sc.attribute_edges(model, task, **options)
     empty, full = (
-        sc.evaluate_circuit(model, task, graph.top(n), **options) for n in (0, len(graph))
+        sc.evaluate_circuit(model, task, graph.top(n), **options, force=True)
+        for n in (0, len(graph))
     )
     assert empty.metric == pytest.approx(ablated_by_hand(task, ablation, [], True).mean(), abs=1e-5)
     assert (empty.faithfulness, full.faithfulness) == pytest.approx((0, 1), abs=1e-5)

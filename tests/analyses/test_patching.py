@@ -28,7 +28,8 @@ def test_fast_and_plain_paths_agree(family, gate):
         assert abs(fast).max() > 0.05
         np.testing.assert_allclose(fast, plain, **EXACT)
     fast, plain = (
-        sc.explained_effect(model, task, ranking="random", plain=p) for p in (False, True)
+        sc.explained_effect(model, task, ranking="random", plain=p, force=True)
+        for p in (False, True)
     )
     np.testing.assert_allclose(
         fast.values * fast.gains.mean(), plain.values * plain.gains.mean(), **EXACT
@@ -85,7 +86,7 @@ def test_the_curve_follows_its_definition():
         ranked = sorted(every, key=lambda head: -abs(metric([head]) - metric([])))
         kept.append([metric(ranked[k:]) for k in range(len(every) + 1)])
     gains = np.array(kept) - np.array(kept)[:, :1]
-    curve = sc.explained_effect(model, task)
+    curve = sc.explained_effect(model, task, force=True)
     np.testing.assert_allclose(curve.values, gains / gains[:, -1].mean(), atol=1e-8)
     assert curve.x.tolist() == list(range(13))
 
@@ -108,11 +109,11 @@ def test_a_prompt_does_not_depend_on_its_batch(gate, monkeypatch):
     model = tiny.load("llama", gate)
     task = tiny.task(model)
     effects, curve, scores = (
-        f(model, task) for f in (sc.patch_heads, sc.explained_effect, sc.score_task)
+        f(model, task, force=True) for f in (sc.patch_heads, sc.explained_effect, sc.score_task)
     )
     monkeypatch.setattr(runtime, "batch_size", lambda *_: 3)
     for index in range(len(task)):
-        alone = sc.explained_effect(model, task[index])
+        alone = sc.explained_effect(model, task[index], force=True)
         np.testing.assert_allclose(
             sc.patch_heads(model, task[index]).values[0], effects.values[index], atol=1e-10
         )
@@ -142,7 +143,9 @@ def test_a_coarse_grid_is_refined_to_the_same_crossing():
     model = sc.load_model(
         tiny.hf_model("olmo", num_hidden_layers=8), tokenizer=tiny.tokenizer(), dtype="float64"
     )
-    whole, coarse = (sc.explained_effect(model, tiny.task(model), grid=grid) for grid in (None, 5))
+    whole, coarse = (
+        sc.explained_effect(model, tiny.task(model), grid=grid, force=True) for grid in (None, 5)
+    )
     assert len(coarse.x) < len(whole.x)
     np.testing.assert_allclose(coarse.mean, whole.mean[coarse.x], atol=1e-9)
     assert coarse.needed() - 1 in coarse.x
@@ -165,7 +168,7 @@ def test_the_gradient_estimate_is_exact_for_small_changes():
 def test_other_architectures_take_the_plain_path(capsys):
     model = sc.load_model(tiny.hf_model("olmo2"), tokenizer=tiny.tokenizer())
     assert "more slowly" in capsys.readouterr().err
-    curve = sc.explained_effect(model, tiny.task(model))
+    curve = sc.explained_effect(model, tiny.task(model), force=True)
     np.testing.assert_allclose(
         curve.scores.clean, sc.score_task(model, tiny.task(model)).clean, atol=1e-4
     )

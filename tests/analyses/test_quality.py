@@ -61,7 +61,7 @@ def test_the_tool_completes_a_released_card_and_the_table_shows_it(tmp_path, mon
     folder = tmp_path / "data" / "adapters" / "new"
     shutil.copytree(tiny.ROOT / "tests" / "released" / "v1" / "adapter", folder)
     (text := tmp_path / "text.jsonl").write_text(json.dumps(TEXTS))
-    monkeypatch.setattr("sparse_circuits.support.tables.EVALUATION", text)
+    monkeypatch.setattr("sparse_circuits.support.texts.EVALUATION", text)
     measure_model.main([str(folder), str(text), "--no-skills", "--cache", str(tmp_path / "cache")])
     assert not (folder / "skills.csv").exists()
 

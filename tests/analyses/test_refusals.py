@@ -148,7 +148,9 @@ def test_a_file_with_the_opposite_sign_is_refused_until_it_is_flipped(tmp_path):
     with pytest.raises(sc.InputError, match="flip=True"):
         sc.mib_scores(model, task, sc.load_circuit(file))
     flipped = sc.load_circuit(file, flip=True)
-    assert sc.mib_scores(model, task, flipped) == sc.mib_scores(model, task, graph)
+    assert sc.mib_scores(model, task, flipped, force=True) == sc.mib_scores(
+        model, task, graph, force=True
+    )
 
 
 def test_mibs_own_file_has_the_opposite_sign(gpt2):
@@ -182,7 +184,7 @@ def test_a_lone_name_works_and_an_unknown_option_is_named():
     assert sc.skills(model, names="ioi", n=2)["skill"].tolist() == ["ioi"]
     for options in ({"metric": "kl"}, {"over": "attention-edges", "plain": True}):
         with pytest.raises(sc.InputError, match=f"argument '{list(options)[-1]}'. It takes: model"):
-            sc.compare(model, model, task, **options)
+            sc.compare(model, model, task, **options, force=True)
 
 
 BAD = [
@@ -221,6 +223,7 @@ def valid_calls():
         "compare": (model, model, one),
         "run": (model, " to"),
         "decoy": (model, []),
+        "profile_heads": (model, [" Mary went to"]),
         "view": (sc.trace(model, one),),
         "control": (model, "random", 0.5),
         "head_patterns": (model, " to", [(0, 0)]),

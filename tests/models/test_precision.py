@@ -31,7 +31,9 @@ def test_fast_patching_is_near_exact_patching(family, gate):
         exact, rounded = (sc.patch_heads(m, task, **options).values for m in (model, fast(model)))
         assert 0 < error(rounded, exact) < 0.02
         assert (rounded[exact == 0] == 0).all()
-    exact, rounded = (sc.explained_effect(m, task, ranking="random") for m in (model, fast(model)))
+    exact, rounded = (
+        sc.explained_effect(m, task, ranking="random", force=True) for m in (model, fast(model))
+    )
     assert error(rounded.values * rounded.gains.mean(), exact.values * exact.gains.mean()) < 0.03
 
 

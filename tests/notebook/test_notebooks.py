@@ -214,7 +214,7 @@ def test_the_paper_preset_without_a_sparse_model_says_how_to_train_one(folders, 
 def test_a_failure_leaves_earlier_figures_untouched(tmp_path, capsys, ending, status, message):
     sources = [
         'out: str = ""',
-        "import os, pathlib\nfrom sparse_circuits import runtime",
+        "import os, pathlib\nfrom sparse_circuits.support import runtime",
         "from sparse_circuits import files",
         "runtime.say('Halfway.')",
         "pathlib.Path(os.environ[files.STAGING], 'broken.png').write_text('new')",

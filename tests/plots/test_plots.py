@@ -24,7 +24,7 @@ def results():
         replace(tiny.load("gpt2", gate), name=f"{AWKWARD}{gate}") for gate in (None, "budget")
     )
     task = replace(tiny.task(dense), name=AWKWARD, title=AWKWARD)
-    comparison, graph = sc.compare(dense, sparse, task), sc.attribute_edges(dense, task)
+    comparison, graph = sc.compare(dense, sparse, task, force=True), sc.attribute_edges(dense, task)
     mass = sc.mediation(dense, [f"It cost {AWKWARD}"])
     yield from [comparison, comparison.dense, comparison.dense.heads(), comparison.dense.scores]
     yield from [
@@ -37,15 +37,15 @@ def results():
         graph.top(0),
     ]
     yield from [
-        sc.evaluate_circuit(dense, task, graph.top(5)),
-        sc.faithfulness_curve(dense, task, graph),
+        sc.evaluate_circuit(dense, task, graph.top(5), force=True),
+        sc.faithfulness_curve(dense, task, graph, force=True),
     ]
     yield from [
         sc.head_statistics(dense),
         sc.relation_scores(dense, "copy-names"),
         sc.salient_tokens(dense, (0, 0)),
     ]
-    yield from [sc.trace(dense, replace(task[0], metric="kl")), sc.trace(dense, task)]
+    yield from [sc.trace(dense, replace(task[0], metric="kl")), sc.trace(dense, task, force=True)]
     yield from [sc.patch_layers(dense, task), sc.patch_heads(sparse, task, by_position=True)]
     yield from [sc.head_patterns(sparse, task, heads) for heads in ([(0, 0)], [(0, 0), (1, 1)])]
     yield sc.skills(sparse, dense, ["ioi", "agreement"], n=2)
@@ -66,7 +66,7 @@ def test_every_result_draws_and_has_a_short_summary():
 
 
 def test_a_comparison_is_drawn_from_its_numbers():
-    result = sc.compare(tiny.load(), tiny.load(gate="budget"), tiny.task(tiny.load()))
+    result = sc.compare(tiny.load(), tiny.load(gate="budget"), tiny.task(tiny.load()), force=True)
     figure, ax = plt.subplots()
     assert sc.plot(result, ax) is figure
     dense, sparse, segment = ax.lines

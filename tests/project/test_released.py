@@ -61,7 +61,7 @@ def test_the_released_gpt2_and_its_recipe_are_kept():
 
 def test_a_circuit_opens(dense):
     circuit = sc.load_circuit(V1 / "circuit.json")
-    found = sc.evaluate_circuit(dense, sc.load_task("ioi", dense, 3), circuit)
+    found = sc.evaluate_circuit(dense, sc.load_task("ioi", dense, 3), circuit, force=True)
     assert len(circuit) == EXPECTED["circuit_edges"]
     assert found.faithfulness == pytest.approx(EXPECTED["faithfulness"], abs=1e-3)
 

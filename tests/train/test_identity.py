@@ -107,7 +107,7 @@ def test_a_run_on_a_noise_control_keeps_those_weights(folders, tmp_path):
 
 def test_a_shipped_cards_price_is_only_for_the_models_that_it_measured(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(prose, "ADAPTERS", tmp_path)
-    monkeypatch.setattr("sparse_circuits.support.tables.EVALUATION", tmp_path / "text.jsonl")
+    monkeypatch.setattr("sparse_circuits.support.texts.EVALUATION", tmp_path / "text.jsonl")
     (tmp_path / "text.jsonl").write_text(json.dumps(TEXTS[0]))  # which is not the card's text
     dense = loaded()
     sparse = sc.load_model(shutil.copytree(runs / "finished", tmp_path / "shipped"), base=dense)

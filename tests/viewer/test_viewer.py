@@ -18,7 +18,7 @@ MARKUP = "</script><b>$x$ <!-- {data} \\ & \n"
 @pytest.fixture(scope="module")
 def traces():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sparse_circuits.analyses.traces.LEAST_DIVERGENCE", 1e-6)
+        patch.setattr("sparse_circuits.analyses.tracer.LEAST_DIVERGENCE", 1e-6)
         return [
             sc.trace(tiny.load(gate=gate), " Mary went to the store") for gate in (None, "budget")
         ]

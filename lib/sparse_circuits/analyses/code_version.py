@@ -39,13 +39,16 @@ def _module_names() -> list[str]:
 
 
 def describe_module(module: ModuleType) -> object:
-    """Return plain data that stands for the module's own functions, classes and CONSTANTS."""
+    """Return plain data that stands for the module's own functions, classes and CONSTANTS.
+
+    A constant whose name starts with an underscore may be a memo, and is left out.
+    """
     described = {}
     for name, value in vars(module).items():
         is_own = getattr(value, "__module__", None) == module.__name__
         if is_own and isinstance(value, type):
             described[name] = _describe_class(value)
-        elif (is_own and callable(value)) or name.isupper():
+        elif (is_own and callable(value)) or (name.isupper() and not name.startswith("_")):
             described[name] = _describe(value)
     return sorted(described.items())
 

@@ -6,10 +6,10 @@ from ..models.model import Model, check_same_tokens
 from ..support.checks import PathLike, Share
 from ..support.runtime import analysis
 from ..tasks.task import Task, check_fit
+from .attention_curve import attention_edge_curve
 from .curves import Comparison
 from .explained_effect import explained_effect
 from .faithfulness import circuit_edge_curve
-from .messages import attention_edge_curve
 from .scores import check_able
 
 CURVES: dict[str, Any] = {

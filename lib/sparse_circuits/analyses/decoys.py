@@ -1,47 +1,54 @@
 """`decoy`: a control for traces. Could the search have explained a token that is not predicted?
 
-The search's learned mask is aimed at a seeded token, one of the model's 11th to 100th likeliest. It
-may keep as many attention edges as the real trace has. If that makes the token the top one, then a
-small set that gives the right output proves little.
+The first step of the search is aimed at a seeded token, one of the model's 11th to 100th likeliest.
+It may keep as many attention edges as the real trace has. If that makes the token the top one, then
+a small set that gives the right output proves little.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from ..core.goal import JUDGING, JUDGING_ROUNDS, SEARCHING, lead_misfit
+from ..core.search import Search, draws
 from ..models.model import Model
 from ..support.checks import PathLike, Whole
 from ..support.errors import InputError
 from ..support.runtime import analysis
 from .cache import Arrays, map_items
-from .search import Search, draws
-from .story import Trace, Traces
-from .traces import JUDGING, SEARCHING, check_own, lead_misfit, tracer_of
+from .trace_results import Trace, Traces
+from .traces import check_own, tracer_of
 
-RANKS = range(10, 100)
+RANKS = range(10, 100)  # among the likeliest tokens, counted from 0
+COLUMNS = ["model", "prompt", "size", "token", "alone", "restored"]
 
 
 def _aim(model: Model, found: Trace, seed: int) -> Arrays:
+    """Choose the decoy of one trace, and try to make it win."""
     tracer = tracer_of(model, found)
-    likeliest = tracer.logits[: model.vocab].argsort(descending=True, stable=True).cpu().numpy()
-    choice = np.random.default_rng([seed, *tracer.pair.clean])
-    token = int(choice.choice(likeliest[min(RANKS.start, len(likeliest) - 1) : RANKS.stop]))
+    logits = tracer.goal.logits[: model.vocab]
+    likeliest = logits.argsort(descending=True, stable=True).cpu().numpy()
+    candidates = likeliest[min(RANKS.start, len(likeliest) - 1) : RANKS.stop]
+    token = int(np.random.default_rng([seed, *tracer.pair.clean]).choice(candidates))
 
-    def misfit(states: Tensor, _: Tensor) -> Tensor:
-        return lead_misfit(tracer.run.network.unembed(states[0]), token)
+    def misfit(states: Tensor, is_alone: Tensor) -> Tensor:
+        return lead_misfit(tracer.network.unembed(states[0]), token)
 
+    # Of the sets that are small enough and win alone, take the one that did best when restored.
     search = Search(tracer.edges, misfit, np.random.default_rng([seed, SEARCHING]))
-    tried = [pair for pair in search.learn(most=len(found)) if len(pair[0]) <= len(found)]
-    winners = [(live, misfits) for live, misfits in tried if misfits[0] < 1]
-    restored = False
+    winners = [
+        (live, misfits.max())
+        for live, misfits in search.learn(most=len(found))
+        if len(live) <= len(found) and misfits[0] < 1
+    ]
+    wins_restored = False
     if winners:
-        best, _ = min(winners, key=lambda pair: pair[1].max())
-        others = draws(np.random.default_rng([seed, JUDGING]), 2)
-        restored = search.misfits([best] * len(others), others).max() < 1
-    return {"token": np.array(token), "wins": np.array([bool(winners), restored])}
+        best, _ = min(winners, key=lambda winner: winner[1])
+        unseen = draws(np.random.default_rng([seed, JUDGING]), JUDGING_ROUNDS)
+        wins_restored = search.misfits([best] * len(unseen), unseen).max() < 1
+    return {"token": np.array(token), "wins": np.array([bool(winners), wins_restored])}
 
 
 @analysis
@@ -52,25 +59,40 @@ def decoy(
     seed: Whole = 0,
     cache: PathLike | None = None,
 ) -> pd.DataFrame:
-    """A row for each trace: the token, and whether it won `alone`, and in all eight `restored`."""
-    given: Any = [traces] if isinstance(traces, Trace) else getattr(traces, "each", traces)
+    """Test whether as many attention edges as a trace has could make a wrong token win.
+
+    Args:
+        model: The model in which the traces were found.
+        traces: One or more traces of prompts that have no twin.
+        seed: Chooses each wrong token, and the search's draws.
+        cache: A folder in which results are kept as they come, so that a stopped call resumes.
+
+    Returns:
+        A table with a row for each trace. `alone` says whether the wrong `token` won with only the
+        set live, and `restored` whether it also won in all eight restorations. The rarer that is,
+        the more a trace means.
+
+    Example:
+        >>> sc.decoy(model, sc.trace(model, "The capital of Japan is"))
+    """
+    given = [traces] if isinstance(traces, Trace) else traces
     found = [trace for trace in given if trace is not None and len(trace)]
     for trace in found:
         check_own(model, trace)
         if trace.has_twin:
             raise InputError("decoy takes traces of prompts with no twin. Give those.")
-    by_key = {(trace.task.pairs[0], len(trace)): trace for trace in found}
+    by_key = {(trace.question, len(trace)): trace for trace in found}
     results = map_items(
         f"Aiming at decoys, {model.name}",
         model,
-        [(trace.task.pairs[0], len(trace)) for trace in found],
+        [(trace.question, len(trace)) for trace in found],
         lambda keys: [_aim(model, by_key[key], seed) for key in keys],
         chunk=1,
         method=("decoy", seed),
         cache=cache,
     )
-    rows = (
-        (model.name, "".join(t.tokens[1:]), len(t), *model.pieces([int(r["token"])]), *r["wins"])
-        for t, r in zip(found, results, strict=True)
-    )
-    return pd.DataFrame(rows, columns=["model", "prompt", "size", "token", "alone", "restored"])
+    rows = [
+        (model.name, trace.text, len(trace), *model.pieces([int(aim["token"])]), *aim["wins"])
+        for trace, aim in zip(found, results, strict=True)
+    ]
+    return pd.DataFrame(rows, columns=COLUMNS)

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from ..core.attention_edges import AttentionEdges
 from ..models.model import Model
 from ..support.errors import InputError
 from ..support.runtime import say
-from .messages import AttentionEdges
 
 PLACE = ["layer", "head", "query", "key"]
 
 
 def align(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
-    """Each old position's new one, by the fewest changed, added and dropped tokens.
+    """Map old positions to new ones, by the fewest changed, added and dropped tokens.
 
     The last tokens always match, since they predict. Equal lengths with other words stay in place,
     and where a word grows by a token, its last tokens match.
@@ -37,7 +37,7 @@ def align(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
 
 
 def _is_of(edges: pd.DataFrame, tokens: Sequence[str]) -> bool:
-    """Whether the table's positions are still those of `tokens`, and were not moved by hand."""
+    """Return whether the table's positions are those of `tokens`, and were not moved by hand."""
     known = dict(enumerate(tokens))
     return all(
         (edges[end].map(known) == edges.get(f"{end}_token", edges[end].map(known))).all()
@@ -89,7 +89,23 @@ def carried(edges: pd.DataFrame, model: Model, tokens: list[str]) -> pd.DataFram
     return places
 
 
+def carried_variation(edges: pd.DataFrame, tokens: list[str], own: list[int]) -> list[int] | None:
+    """Return the positions in a new prompt of the words for which a trace's table was found.
+
+    `own` are the positions that may be varied. None means that the whole prompt was.
+    """
+    if "varied" not in edges.attrs:
+        return None
+    partners = align(edges.attrs["tokens"], tokens)
+    varied = {partners[at] for at in edges.attrs["varied"] if at in partners}
+    # A word that grew has its last tokens matched, so add the unmatched ones before those.
+    for at in reversed(own):
+        if at + 1 in varied and at not in partners.values():
+            varied.add(at)
+    return sorted(varied & set(own))
+
+
 def chosen(edges: AttentionEdges, places: pd.DataFrame) -> np.ndarray:
-    """Those of `places` that can matter. The others change nothing, live or not."""
+    """Return the indices of those `places` that can matter. The others change nothing."""
     every = pd.MultiIndex.from_arrays(edges.places(np.arange(len(edges))).T)
-    return np.flatnonzero(every.isin(pd.MultiIndex.from_frame(places[PLACE])))
+    return np.flatnonzero(every.isin(pd.MultiIndex.from_frame(places[PLACE].astype(int))))

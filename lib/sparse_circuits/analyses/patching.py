@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import torch
 
 from ..core.heads import Heads, LayerOutputs, ReplayedHeads
@@ -15,6 +16,7 @@ from ..models.model import Model
 from ..support.checks import PathLike, Share, checked
 from ..support.errors import InputError, check_choice, warn
 from ..support.runtime import analysis
+from ..tasks.roles import in_order
 from ..tasks.task import Task
 from .ablations import AblationName, Direction
 from .cache import Arrays, stacked
@@ -32,22 +34,41 @@ class Effects:
     direction: str
     values: np.ndarray  # [prompt, layer, head], then perhaps [pos]: patched minus unpatched
     is_estimate: bool = False  # it comes from gradients, and not from patching
-    tokens: list[list[str]] = field(default_factory=list)  # of each prompt, if it is by position
+    roles: list[list[str]] = field(default_factory=list)  # of each prompt, if it is by position
+    tokens: list[list[str]] = field(default_factory=list)  # likewise
     site: str = "heads"  # at any other site, the values are [prompt, layer, pos]
 
     def __repr__(self) -> str:
-        values = self.values
-        if self.tokens and self.site == "heads":
-            values = np.nansum(values, -1)
-        mean = np.nanmean(values, 0)
+        if self.site == "heads":
+            mean = np.nanmean(np.nansum(self.values, -1) if self.roles else self.values, 0)
+            columns = [f".{head}" for head in range(mean.shape[1])]
+        else:
+            table = self.by_role()
+            mean, columns = table.to_numpy(), [f" at {role}" for role in table.columns]
         largest = np.unravel_index(np.argsort(-abs(mean), None)[:SHOWN], mean.shape)
-        joint = "." if self.site == "heads" else " at position "
         listed = ", ".join(
-            f"{layer}{joint}{at} ({mean[layer, at]:+.3f})"
+            f"{layer}{columns[at]} ({mean[layer, at]:+.3f})"
             for layer, at in zip(*largest, strict=True)
         )
         kind = "Estimated effects" if self.is_estimate else "Effects"
         return f"{kind} in {self.scores.model} on {self.scores.task}, largest first: {listed}"
+
+    def by_role(self) -> pd.DataFrame:
+        """Return the mean effect with a column for each role, and a row for each layer or head.
+
+        A role's positions are averaged within each prompt, and then over the prompts that have it.
+        """
+        if not self.roles:
+            raise InputError("These effects are not by position. Give by_position=True.")
+        each = [
+            pd.DataFrame(values.reshape(-1, values.shape[-1]).T[: len(roles)]).groupby(roles).mean()
+            for values, roles in zip(self.values, self.roles, strict=True)
+        ]
+        table = pd.concat(each).groupby(level=0).mean().loc[in_order(self.roles)].T
+        if self.site != "heads":
+            return table.rename_axis("layer")
+        heads = [f"{layer}.{head}" for layer, head in np.ndindex(self.values.shape[1:3])]
+        return table.set_axis(heads).rename_axis("head")
 
     @checked
     def important(self, share: Share = 0.05) -> dict[str, float]:
@@ -65,16 +86,21 @@ class Effects:
         is_large = abs(self.values) >= share * difference
         by_layer = is_large.reshape(*is_large.shape[:2], -1)
         counts = {"places": by_layer.sum((1, 2)), "layers": by_layer.any(2).sum(1)}
-        if self.tokens:
+        if self.roles:
             by_position = is_large.reshape(len(is_large), -1, is_large.shape[-1])
             counts["positions"] = by_position.any(1).sum(1)
         return {name: float(count.mean()) for name, count in counts.items()}
 
 
-def _as_effects(recorder: Recorder[Any], results: list[Arrays], **fields: Any) -> Effects:
+def _as_effects(
+    recorder: Recorder[Any], results: list[Arrays], by_position: bool = False, **fields: Any
+) -> Effects:
     """Collect the results. Effects are exact whatever the accuracy, so a low one only warns."""
     scores = scores_in(results, recorder.model, recorder.task)
     warn(*scores.warnings)
+    if by_position:
+        fields["roles"] = recorder.task.roles
+        fields["tokens"] = [recorder.model.labels(pair.clean) for pair in recorder.task.pairs]
     return Effects(scores, recorder.direction, stacked(results, "effects"), **fields)
 
 
@@ -147,8 +173,7 @@ def patch_heads(
     else:
         recorder = head_recorder(model, plain)(model, task, ablation, direction, cache)
         results = head_effects(recorder, by_position)
-    tokens = [model.labels(pair.clean) for pair in task.pairs] if by_position else []
-    return _as_effects(recorder, results, is_estimate=method == "gradient", tokens=tokens)
+    return _as_effects(recorder, results, by_position, is_estimate=method == "gradient")
 
 
 @analysis
@@ -169,6 +194,7 @@ def patch_layers(
 
     Returns:
         `Effects`, whose `.values` are [prompt, layer, pos], with NaN past a shorter prompt's end.
+        `.by_role()` averages them over prompts, with positions lined up by their roles.
 
     Example:
         >>> sc.plot(sc.patch_layers(model, task, "mlp"))
@@ -183,8 +209,7 @@ def patch_layers(
         return by_pair(run.judge, {"effects": padded[None]})
 
     results = recorder.map(f"Patching {site} by position", work, task.pairs)
-    tokens = [model.labels(pair.clean) for pair in task.pairs]
-    return _as_effects(recorder, results, tokens=tokens, site=site)
+    return _as_effects(recorder, results, by_position=True, site=site)
 
 
 @analysis

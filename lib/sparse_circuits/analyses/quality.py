@@ -27,7 +27,7 @@ from ..support.runtime import analysis, batch_size, say
 from ..support.texts import LONG_EVALUATION, read_texts
 from ..tasks.read import load_task
 from .cache import Arrays, map_items, stacked
-from .scores import score_task
+from .score_task import score_task
 
 SHORT = 64  # tokens over which a density is stated
 

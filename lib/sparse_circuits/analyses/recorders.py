@@ -42,7 +42,6 @@ class Recorder(Generic[Kind]):
 
     unit: ClassVar[str]  # the name of the parts
     resolution: ClassVar[Resolution]  # of a sweep over them
-    needs_twins: ClassVar[bool] = True
     packs: ClassVar[bool] = False  # its work is long enough to pay for a faster copy of the weights
 
     def __init__(
@@ -54,8 +53,7 @@ class Recorder(Generic[Kind]):
         cache: PathLike | None = None,
     ) -> None:
         check_fit(model, task)
-        if self.needs_twins:
-            check_twins(task)
+        check_twins(task)
         self.model, self.task, self.cache, self.host = model, task, cache, Machine(model.device)
         self.ablation_name, self.direction = ablation, direction
         self.ablation = make_ablation(model, task, ablation, direction, self.outputs)

@@ -2,14 +2,23 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from ..core.sites import AXES, BY_EDGE, FINAL, Tape
-from ..models.edits import Edit, Index, Source, hooks_of, layers_of, own_keys_and_values, sizes_of
+from ..models.edits import (
+    Edit,
+    Index,
+    Position,
+    Source,
+    hooks_of,
+    layers_of,
+    own_keys_and_values,
+    sizes_of,
+)
 from ..models.edits import indices as checked_indices
 from ..models.model import Model
 from ..support.checks import Count, Integer, Opaque, checked, validated
@@ -114,10 +123,10 @@ def patch(
     site: str,
     layer: Any = None,
     head: Index = None,
-    pos: Index = None,
-    key: Index = None,
+    pos: Position = None,
+    key: Position = None,
     *,
-    source: PromptRun,
+    source: PromptRun | Literal["corrupt", "mean"],
 ) -> Edit:
     """Make an edit that replaces a part of a site's value by the same part in another run.
 
@@ -125,7 +134,9 @@ def patch(
 
     Args:
         site, layer, head, pos, key: The part, as in `sc.ablate`.
-        source: A run from `sc.run`. If its prompt has another length, give `pos`.
+        source: A run from `sc.run`. If its prompt has another length, give `pos`. In
+            `sc.score_task` it may be "corrupt" for each prompt's twin, or "mean" for the mean over
+            the task's reference prompts.
 
     Returns:
         An edit, to give to `sc.run` or `model.generate`.
@@ -134,6 +145,8 @@ def patch(
         >>> other = sc.run(model, "The capital of Italy is")
         >>> sc.run(model, "The capital of France is", [sc.patch("resid", 6, pos=4, source=other)])
     """
+    if isinstance(source, str):
+        return Edit(site, layer, head, pos, key, source, takes_gate_term=True)
     layers_of(source.network, site, None)
     values = Source(source.seen, len(source.tokens), sizes_of(source.network))
     return Edit(site, layer, head, pos, key, values, takes_gate_term=True)

@@ -1,4 +1,4 @@
-"""`score_task`: how well a model does a task, and the reasons not to trust an analysis of it."""
+"""A model's scores on a task, and the reasons that they give not to trust an analysis of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,7 @@ from ..core.metrics import Pair
 from ..core.sweep import NO_EFFECT
 from ..models.model import Model
 from ..support.checks import PathLike
-from ..support.errors import InputError, refuse_unless, warn
-from ..support.runtime import analysis
+from ..support.errors import InputError, refuse_unless
 from ..tasks.task import Task
 from .cache import Arrays
 from .recorders import PlainHeadRecorder, Recorder, by_pair
@@ -114,24 +113,3 @@ def check_able(model: Model, task: Task, force: bool, cache: PathLike | None) ->
     """Refuse a task that the model cannot do, before any long work on it."""
     if not force:
         refuse_unless(force, baseline_scores(model, task, cache).warnings)
-
-
-@analysis
-def score_task(model: Model, task: Task, *, cache: PathLike | None = None) -> Scores:
-    """Measure how well a model does a task. It warns if the accuracy is near chance.
-
-    Args:
-        model: A model from `sc.load_model`.
-        task: Pairs of prompts from `sc.load_task`.
-        cache: A folder in which results are kept, so that a second call need not compute them.
-
-    Returns:
-        `Scores`. Its `.clean` and `.corrupt` hold the metric of each prompt, and `.accuracy` is
-        the share of clean prompts that are answered rightly.
-
-    Example:
-        >>> sc.score_task(model, sc.load_task("ioi", model)).accuracy
-    """
-    scores = baseline_scores(model, task, cache)
-    warn(*scores.warnings)
-    return scores

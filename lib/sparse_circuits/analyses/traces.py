@@ -1,292 +1,314 @@
-"""`trace`: the few attention edges that explain one prediction, or one pair's difference.
-
-A set explains (m - m_0) / (m_all - m_0), where m is the metric with only that set live, m_0 with
-none and m_all with all. A pair brings its metric. For one prompt, it is minus the KL divergence
-from the whole model's prediction, and the set must keep the top token; or else it is an answer's
-log probability.
-
-A set holds if it explains within 1 - threshold of 1 alone, and within twice that when a random
-share of the others is restored. A trace is the smallest set found that holds. Its stability is the
-worst 1 - |1 - explained| in eight draws that the search never saw.
-"""
+"""`trace`: the few attention edges that are enough for one prediction."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
+from pydantic import Field
 
-from ..core.metrics import Pair
-from ..core.run import as_array
+from ..core.links import LEAST_CHANGE
+from ..core.readout import NO_WORD
+from ..models.kernels import with_packed_weights
 from ..models.model import Model
-from ..support.checks import PathLike, Share, Whole
+from ..models.spans import spans_of
+from ..support.checks import Number, PathLike, Share, Whole
 from ..support.errors import InputError, refuse_unless, warn
 from ..support.runtime import analysis
-from ..tasks.read import lone_prompts, typed_pair
-from ..tasks.task import NO_REFERENCE, Task
-from .cache import Arrays
-from .given import PLACE, carried, chosen
-from .messages import POINTS, AttentionEdges, MessageAblation, TraceRecorder, check_size
-from .reasons import LEAST_CHANGE, removals, sayings
-from .recorders import baseline_of
-from .scores import check_able, check_metrics, scores_in
-from .search import Search, draws
-from .story import Trace, Traces
+from ..tasks.read import typed_pair
+from ..tasks.task import NO_REFERENCE, Task, check_fit
+from .cache import Arrays, map_items
+from .given import PLACE, carried, carried_variation, chosen
+from .questions import (
+    Question,
+    as_prompts,
+    is_one_prompt,
+    lone_questions,
+    lone_task,
+    ordinary_tokens,
+    pair_question,
+    varied_positions,
+)
+from .scores import check_able, scores_in
+from .trace_results import Neuron, Trace, Traces
+from .tracer import MessageAblation, Tracer, check_size
 
-LEAST_GAIN = 1e-4  # for a pair, in the metric's units, and
-LEAST_SHARE = 0.2  # as a share of the clean metric: less than either is nothing to explain
-LEAST_DIVERGENCE = 0.05  # nats from the whole model with nothing live, or attention is not needed
-LEAST_NATS = 0.1  # that attention adds to a lone prompt's answer, or there is nothing to explain
-SEARCHING, JUDGING = 0, 1  # streams of draws, which never meet
-TOP = 5  # predictions that a trace keeps
-
-
-def lead_misfit(logits: Tensor, token: int) -> Tensor:
-    """At most 1 where `token` is the top one, and 0 where it leads by a quarter of a logit."""
-    rivals = logits.index_fill(1, logits.new_tensor([token], dtype=torch.long), -torch.inf)
-    behind = rivals.amax(-1) - logits[:, token]
-    return 1 + behind + 3 * behind.clamp(max=0.25)
-
-
-class Tracer:
-    """One prompt's attention edges, with what is to be explained by them."""
-
-    def __init__(self, experiment: TraceRecorder, pair: Pair, every: bool = False) -> None:
-        self.edges, self.pair = AttentionEdges(experiment, pair, every), pair
-        self.run, self.metric = self.edges.run, experiment.task.scorer
-        self.gain = self.edges.all - self.edges.none
-        check_metrics(experiment.model, experiment.task, self.gain)
-        self.logits = self.run.network.unembed(self.run.states[0, 0])
-        self.prediction = pair.answers[0] if len(pair.answers) == 1 else int(self.logits.argmax())
-        self.follows_all = not pair.has_twin and not pair.answers  # the whole distribution
-
-    @property
-    def has_effect(self) -> bool:
-        if not self.pair.has_twin:
-            return self.gain >= (LEAST_DIVERGENCE if self.follows_all else LEAST_NATS)
-        if not self.metric.is_signed:  # the zero and sign of a user's own may mean nothing
-            return abs(self.gain) >= LEAST_GAIN
-        return self.gain >= max(LEAST_GAIN, LEAST_SHARE * abs(self.edges.all))
-
-    def explained(self, states: Tensor) -> Tensor:
-        return (self.run.judge.score(states)[0] - self.edges.none) / self.gain
-
-    def probs(self, states: Tensor) -> Tensor:
-        return self.run.network.unembed(states[0]).softmax(-1)
-
-    def outcome(self, states: Tensor) -> np.ndarray:
-        """What `without` reports."""
-        if self.pair.has_twin:
-            return as_array(self.explained(states))
-        return as_array(self.probs(states)[:, self.prediction])
-
-    def search(self, threshold: float, seed: int) -> np.ndarray:
-        slack = 1 - threshold + 1e-6
-
-        def misfit(states: Tensor, is_alone: Tensor) -> Tensor:
-            allowed = torch.where(is_alone, slack, 2 * slack)
-            if not self.follows_all:
-                return (1 - self.explained(states)).abs() / allowed
-            logits = self.run.network.unembed(states[0])
-            error = -self.metric.score(self.pair, logits, self.logits) / self.gain / allowed
-            # A close race in the whole model can be no clearer in a part of it.
-            lead = lead_misfit(logits, self.prediction)
-            return torch.where(is_alone & (lead > 1), error.maximum(lead), error)
-
-        return Search(self.edges, misfit, np.random.default_rng([seed, SEARCHING])).run()
-
-    def judge(self, live: np.ndarray, whole: Tensor, seed: int) -> Arrays:
-        """The numbers of the set `live`. `whole` are the last states with which it is compared."""
-        edges, others = self.edges, draws(np.random.default_rng([seed, JUDGING]), 2)
-        alone, restored = edges.states([live]), edges.states([live] * len(others), others)
-        probs = self.probs(torch.cat([whole, alone], 1))[:, : self.edges.recorder.model.vocab]
-        top = probs.topk(min(TOP, probs.shape[1]))
-        return {
-            "metric": as_array(self.run.judge.score(alone)[0, 0]),
-            "explained": as_array(self.explained(alone)[0]),
-            "stability": as_array(1 - (1 - self.explained(restored)).abs().max()),
-            "probability": as_array(probs[0, self.prediction]),
-            "top_ids": top.indices.cpu().numpy(),
-            "top_probs": as_array(top.values),
-        }
-
-    def read(self, live: np.ndarray, seed: int) -> Arrays:
-        edges = self.edges
-        effect = edges.gradients(live, POINTS)[live] / self.gain if len(live) else np.zeros(0)
-        order = np.argsort(-abs(effect), kind="stable")
-        live = live[order]
-        states, links = removals(edges, live)
-        each_without = np.full(len(live), np.nan)
-        each_without[: states.shape[1] - 1] = self.outcome(states)[1:]
-        found = {
-            "places": edges.places(live),
-            "effect": effect[order],
-            "weight": as_array(edges.patterns.flatten()[edges.edges[live]]),
-            "each_without": each_without,
-            "without": self.outcome(edges.states_without(live))[0],
-            "prediction": np.array(self.prediction),
-            "candidates": np.array(len(edges)),
-            "has_effect": np.array(self.has_effect),
-        }
-        said = sayings(edges, live, self.pair.answers or (self.prediction,))
-        return found | links | said | self.judge(live, self.run.states[:, :1], seed)
-
-
-def _find(tracer: Tracer, threshold: float, seed: int, places: pd.DataFrame | None) -> Arrays:
-    found = baseline_of(tracer.run.judge) | {"none": np.array(tracer.edges.none)}
-    if not tracer.has_effect:
-        undefined = dict.fromkeys(("explained", "stability"), np.array(np.nan))
-        return found | (tracer.read(np.arange(0), seed) | undefined if tracer.follows_all else {})
-    live = tracer.search(threshold, seed) if places is None else chosen(tracer.edges, places)
-    return found | tracer.read(live, seed)
-
-
-def _top(model: Model, found: Arrays) -> pd.DataFrame:
-    runs = np.repeat(["whole", "trace"], found["top_ids"].shape[1])
-    tokens, probs = model.pieces(found["top_ids"].ravel().tolist()), found["top_probs"].ravel()
-    return pd.DataFrame({"run": runs, "token": tokens, "probability": probs})
-
-
-def _in_words(model: Model, task: Task, prediction: str) -> str:
-    pair = task.pairs[0]
-    if not task.scorer.needs_answers:
-        kind = "answer" if pair.answers else "prediction"
-        return task.scorer.name if pair.has_twin else f"the {kind} {prediction!r}"
-    right, wrong = (
-        f"{words[0]!r}" + f" to {words[-1]!r}" * (len(words) > 1)
-        for words in map(model.pieces, (pair.answers, pair.wrong_answers))
-    )
-    return f"{right} over {wrong}"
-
-
-def _legible(token: str) -> str:
-    return token.strip() if token.strip() and token.isprintable() else repr(token)
-
-
-def _as_trace(experiment: TraceRecorder, pair: Pair, found: Arrays) -> Trace:
-    model, task = experiment.model, replace(experiment.task, pairs=(pair,), reference=NO_REFERENCE)
-    tokens, edges = model.labels(pair.clean), pd.DataFrame(found["places"], columns=PLACE)
-    said = (model.pieces(ids[ids >= 0].tolist()) for ids in found["says"])
-    edges = edges.assign(
-        query_token=[tokens[at] for at in edges["query"]],
-        key_token=[tokens[at] for at in edges["key"]],
-        open=found["weight"] != 0,
-        effect=found["effect"],
-        weight=found["weight"],
-        says=[", ".join(dict.fromkeys(map(_legible, words))) for words in said],
-        direct=found["direct"],
-        without=found["each_without"],
-    )
-    edges.attrs["tokens"] = tuple(tokens)
-    source, target, kind = found["links"].T
-    links = {"source": source, "target": target, "kind": np.array(list(LEAST_CHANGE))[kind]}
-    (prediction,) = model.pieces([int(found["prediction"])])
-    metrics = {"all": found["clean"][0], "none": found["none"], "trace": found["metric"]}
-    numbers = ("probability", "explained", "stability", "without", "mlp_share")
-    ablation: Any = experiment.ablation_name
-    return Trace(
-        model=model.name,
-        model_digest=model.digest,
-        task=task,
-        ablation=ablation,
-        tokens=tokens,
-        corrupt_tokens=model.labels(pair.corrupt),
-        answer=_in_words(model, task, prediction),
-        prediction=prediction,
-        edges=edges,
-        links=pd.DataFrame(links | {"change": found["change"]}),
-        metrics={name: float(value) for name, value in metrics.items()},
-        top=_top(model, found),
-        patterns=model.patterns(pair.clean)[0].half().cpu().numpy(),
-        candidates=int(found["candidates"]),
-        needs_attention=bool(found["has_effect"]),
-        **{name: float(found[name]) for name in numbers},
-    )
-
-
-def _nothing_to_explain(model: Model, pair: Pair, found: Arrays) -> InputError:
-    (clean,), (corrupt,), none = found["clean"], found["corrupt"], found["none"]
-    twin = f" {corrupt:.3f} on the corrupt one," * pair.has_twin
-    advice = "Change an earlier word that the answer depends on."
-    advice = advice if pair.has_twin else "Choose another answer, or give none."
-    return InputError(
-        f"There is nothing to explain in {model.name}: the metric is {clean:.3f} on the clean "
-        f"prompt,{twin} and {none:.3f} with no attention edge live. Attention must raise it. "
-        + advice
-    )
-
-
-def _as_task(model: Model, task: Any, corrupt: Any, answer: Any, wrong_answer: Any) -> Task:
-    if isinstance(task, str):
-        if corrupt is None:
-            return lone_prompts(model, [task], answer, wrong_answer)
-        return typed_pair(model, task, corrupt, answer, wrong_answer)
-    if (corrupt, answer, wrong_answer) != (None, None, None):
-        raise InputError(
-            "A twin and answers go with one typed prompt, and a task brings its own prompts. Give "
-            "any threshold as threshold=."
-        )
-    return task if isinstance(task, Task) else lone_prompts(model, task, None, None)
+Tolerance = Annotated[Number, Field(gt=0)] | None
 
 
 @analysis
 def trace(
     model: Model,
     prompt: Any,
-    corrupt: str | None = None,
-    answer: str | None = None,
+    corrupt: Any = None,
+    answer: Any = None,
     wrong_answer: str | None = None,
     *,
+    vary: Any = None,
     threshold: Share = 0.9,
+    tolerance: Tolerance = 0.15,
+    texts: Any = None,
     ablation: MessageAblation = "corrupt",
-    edges: Trace | pd.DataFrame | None = None,
+    edges: Trace | Traces | pd.DataFrame | None = None,
     seed: Whole = 0,
     force: bool = False,
     cache: PathLike | None = None,
 ) -> Any:
-    """The `Trace` of a prompt, or of a pair. A list of prompts or a longer task gives `Traces`.
+    """Find the few attention edges that are enough for a prediction.
 
-    For a pair, `ablation="zero"` explains the whole computation, and not only the difference. With
-    `edges`, a trace or a table like its own, that set is measured and none is searched for. `force`
-    traces a task that the model cannot do, or a pair whose corrupt twin keeps the answer.
+    The prompt is compared with copies in which some tokens are replaced by ordinary text. An
+    attention edge outside the trace sends only what it sends on those copies, on average.
+
+    Args:
+        model: A model from `sc.load_model`.
+        prompt: Text, a chat or token ids. Or a list of those, or a task from `sc.load_task`.
+        corrupt: A twin of the prompt, with as many tokens. It takes the place of the copies.
+        answer: What to explain. By default that is the whole prediction of the next token. An
+            answer of several tokens gets a trace for each.
+        wrong_answer: Explain only why `answer` beats this token.
+        vary: The tokens to replace, as words that occur once in the prompt, or as positions. By
+            default they are all of its text.
+        threshold: The share of the effect that the trace must explain.
+        tolerance: How many nats the trace alone may be from the whole model, or None for any. A
+            larger one gives a smaller trace. It does not apply with a twin or a wrong answer.
+        texts: The ordinary text, as passages or a file. By default it is the evaluation text.
+        ablation: With a twin, "zero" explains the whole computation and not only the difference.
+        edges: Measure this set and do not search: a trace, a table like its `.edges`, or traces
+            with one for each prompt.
+        seed: Of the copies, and of the search.
+        force: Go on even if the model cannot do the task, or a twin keeps the answer.
+        cache: A folder in which results are kept as they come, so that a stopped call resumes.
+
+    Returns:
+        A `Trace`, or `Traces` for several predictions. `.describe()` tells a trace's story, and
+        `sc.plot` and `sc.view` draw it.
+
+    Example:
+        >>> trace = sc.trace(model, "The capital of Japan is the city of", vary="Japan")
+        >>> print(trace.describe())
     """
-    is_one = isinstance(prompt, str) or (isinstance(prompt, Task) and len(prompt) == 1)
-    task = _as_task(model, prompt, corrupt, answer, wrong_answer)
-    has_twin = all(pair.has_twin for pair in task.pairs)
-    table = edges.edges if isinstance(edges, Trace) else edges
-    cache = cache if table is None else None
-    ablation = ablation if has_twin else "zero"
-    experiment = TraceRecorder(model, task, ablation, cache=cache)
-    check_size(model, task)
-    places = {
-        pair: None if table is None else carried(table, model, model.labels(pair.clean))
-        for pair in task.pairs
-    }
-    if has_twin and not is_one:
+    if not is_one_prompt(prompt) and any(x is not None for x in (corrupt, answer, wrong_answer)):
+        raise InputError(
+            "A twin and answers go with one typed prompt, and a task brings its own prompts. Give "
+            "any threshold as threshold=."
+        )
+    if corrupt is not None:
+        prompt = typed_pair(model, prompt, corrupt, answer, wrong_answer)
+
+    # Turn the arguments into questions.
+    if isinstance(prompt, Task) and all(pair.has_twin for pair in prompt.pairs):
+        if vary is not None or texts is not None:
+            raise InputError("A twin says what is varied already. Leave vary= and texts= out.")
+        task = prompt
+        questions = [pair_question(pair, ablation, task.bos) for pair in task.pairs]
+    else:
+        questions = _lone_questions(model, prompt, answer, wrong_answer, vary, texts, edges, seed)
+        task, ablation = lone_task(model, questions), "corrupt"
+    check_fit(model, task)
+    check_size(model, task.length)
+    has_twins = task.pairs[0].has_twin
+    is_one = len(task) == 1 and (isinstance(prompt, Task) or is_one_prompt(prompt))
+    if has_twins and not is_one:
         check_able(model, task, force, cache)
 
-    def work(pairs: Sequence[Pair]) -> list[Arrays]:
-        tracers = (Tracer(experiment, pair, every=table is not None) for pair in pairs)
-        return [_find(tracer, threshold, seed, places[tracer.pair]) for tracer in tracers]
-
-    results = experiment.map("Tracing", work, task.pairs, chunk=1, options=(threshold, seed))
-    traces = [
-        _as_trace(experiment, pair, found) if "places" in found else None
-        for pair, found in zip(task.pairs, results, strict=True)
+    # Answer them.
+    network = with_packed_weights(model.network, packs=edges is None)
+    places = [
+        None if table is None else carried(table, model, model.labels(question.pair.clean))
+        for question, table in zip(questions, _tables(edges, len(questions)), strict=True)
     ]
-    if is_one and traces[0] is None:
-        raise _nothing_to_explain(model, task.pairs[0], results[0])
-    if has_twin:
+
+    def work(chunk: Sequence[tuple[Question, int]]) -> list[Arrays]:
+        ((question, index),) = chunk
+        own = places[index]
+        tracer = Tracer(
+            model, network, question, task.scorer, threshold, tolerance, own is not None
+        )
+        return [tracer.answer(seed, None if own is None else chosen(tracer.edges, own))]
+
+    results = map_items(
+        f"Tracing, {task.name}, {model.name}",
+        model,
+        [(question, 0 if edges is None else index) for index, question in enumerate(questions)],
+        work,
+        chunk=1,
+        method=("trace", threshold, tolerance, seed),
+        task=task,
+        cache=cache if edges is None else None,
+    )
+
+    # Refuse what cannot be explained, and return the rest.
+    if is_one and "places" not in results[0]:
+        raise _nothing_to_explain(model, questions[0], results[0])
+    if has_twins:
         scores = scores_in(results, model, task)
-        refuse_unless(force, [*filter(None, [scores.nothing_to_explain(ablation)])])
+        if reason := scores.nothing_to_explain(ablation):
+            refuse_unless(force, [reason])
         if is_one:  # its effect is exact, whichever answer the model prefers
             warn(*scores.warnings)
+    digest = model.digest
+    traces = [
+        _as_trace(model, digest, task, question, found) if "places" in found else None
+        for question, found in zip(questions, results, strict=True)
+    ]
     if missing := traces.count(None):
         warn(f"{missing} prompts of {task.name} have nothing to explain in {model.name}.")
-    return traces[0] if is_one else Traces(model.name, task.title, task.identity, traces)
+    return traces[0] if is_one else Traces(model.name, task, questions, traces)
+
+
+def _tables(edges: Trace | Traces | pd.DataFrame | None, count: int) -> list[pd.DataFrame | None]:
+    """Return the table of attention edges that was given for each of `count` predictions."""
+    if not isinstance(edges, Traces):
+        return [edges.edges if isinstance(edges, Trace) else edges] * count
+    if len(edges) != count:
+        raise InputError(
+            f"edges has {len(edges)} traces, and there are {count} prompts. Give one for each, or "
+            "a single trace for all."
+        )
+    return [pd.DataFrame(columns=PLACE) if each is None else each.edges for each in edges]
+
+
+def _lone_questions(
+    model: Model,
+    given: Any,
+    answer: Any,
+    wrong_answer: Any,
+    vary: Any,
+    texts: Any,
+    edges: Trace | Traces | pd.DataFrame | None,
+    seed: int,
+) -> list[Question]:
+    """Return the questions for prompts that have no twin."""
+    if isinstance(given, Task):
+        raise InputError("This task has no twins. Give its prompts themselves, as a list.")
+    prompts, ordinary = as_prompts(given), ordinary_tokens(model, texts)
+    # A given trace brings the words that it was found for. The first one speaks for an answer's.
+    tables = _tables(edges, len(edges) if isinstance(edges, Traces) else len(prompts))
+    questions = []
+    for prompt, table in zip(prompts, tables + [None] * len(prompts), strict=False):
+        spans, own = spans_of(model, prompt), vary
+        if vary is None and table is not None:
+            own = carried_variation(table, model.labels(spans.ids), spans.own)
+        varied = varied_positions(spans, own)
+        questions += lone_questions(model, spans, answer, wrong_answer, varied, ordinary, seed)
+    return questions
+
+
+def _nothing_to_explain(model: Model, question: Question, found: Arrays) -> InputError:
+    metrics = f"{found['clean'][0]:.3f} on the clean prompt,"
+    way_out = "Choose another answer, or give none."
+    if question.pair.has_twin:
+        metrics += f" {found['corrupt'][0]:.3f} on the corrupt one,"
+        way_out = "Change an earlier word that the answer depends on."
+    return InputError(
+        f"There is nothing to explain in {model.name}: the metric is {metrics} and "
+        f"{found['none']:.3f} with no attention edge live. Attention must raise it. {way_out}"
+    )
+
+
+def _words(model: Model, ids: np.ndarray) -> str:
+    """Return tokens that a part says as text. Fragments that no one can read are left out."""
+    pieces = (model.tokenizer.decode([token]).strip() for token in ids if token != NO_WORD)
+    legible = (p for p in pieces if p and p.isprintable() and "\N{REPLACEMENT CHARACTER}" not in p)
+    return ", ".join(dict.fromkeys(legible))
+
+
+def _in_words(model: Model, task: Task, prediction: str) -> str:
+    """Say what the metric of a task of one pair follows."""
+    (pair,) = task.pairs
+    if not task.scorer.needs_answers:
+        kind = "answer" if pair.answers else "prediction"
+        return task.scorer.name if pair.has_twin else f"the {kind} {prediction!r}"
+    sides = []
+    for words in map(model.pieces, (pair.answers, pair.wrong_answers)):
+        sides.append(repr(words[0]) if len(words) == 1 else f"{words[0]!r} to {words[-1]!r}")
+    return " over ".join(sides)
+
+
+def _edge_table(model: Model, question: Question, found: Arrays) -> pd.DataFrame:
+    tokens, edges = model.labels(question.pair.clean), pd.DataFrame(found["places"], columns=PLACE)
+    edges = edges.assign(
+        query_token=[tokens[at] for at in edges["query"]],
+        key_token=[tokens[at] for at in edges["key"]],
+        open=found["weight"] != 0,
+        effect=found["effect"],
+        weight=found["weight"],
+        says=[_words(model, ids) for ids in found["says"]],
+        direct=found["direct"],
+        without=found["each_without"],
+        cost=found["cost"],
+    )
+    # With these, the table can be carried to another prompt.
+    edges.attrs["tokens"] = tuple(tokens)
+    if not question.pair.has_twin and len(question.varied) < len(tokens) - len(
+        {0} | question.template
+    ):
+        edges.attrs["varied"] = question.varied
+    return edges
+
+
+def _mlp_table(model: Model, tokens: list[str], found: Arrays) -> pd.DataFrame:
+    neurons = [
+        [
+            Neuron(int(number), float(share), _words(model, ids))
+            for number, share, ids in zip(numbers, direct[1:], says[1:], strict=True)
+            if number >= 0
+        ]
+        for numbers, direct, says in zip(
+            found["mlp_neurons"], found["mlp_direct"], found["mlp_says"], strict=True
+        )
+    ]
+    steps = pd.DataFrame(found["mlp_places"], columns=["layer", "position"])
+    return steps.assign(
+        token=[tokens[at] for at in steps["position"]],
+        without=found["mlp_without"],
+        direct=found["mlp_direct"][:, 0],
+        says=[_words(model, says[0]) for says in found["mlp_says"]],
+        neurons=pd.Series(neurons, dtype=object),
+    )
+
+
+def _measured(model: Model, found: Arrays) -> dict[str, Any]:
+    """Return the fields of a `Trace` that come from `Tracer.measure`."""
+    top = {
+        "run": np.repeat(["whole", "trace"], found["top_ids"].shape[1]),
+        "token": model.pieces(found["top_ids"].ravel().tolist()),
+        "probability": found["top_probs"].ravel(),
+    }
+    probabilities = zip(("whole", "trace", "without"), found["probabilities"].tolist(), strict=True)
+    numbers = ("explained", "stability", "divergence", "without")
+    tables = {"top": pd.DataFrame(top), "probabilities": dict(probabilities)}
+    return {name: float(found[name]) for name in numbers} | tables
+
+
+def _as_trace(model: Model, digest: str, task: Task, question: Question, found: Arrays) -> Trace:
+    pair, tokens = question.pair, model.labels(question.pair.clean)
+    task = replace(task, pairs=(pair,), reference=NO_REFERENCE)
+    (prediction,) = model.pieces([int(found["prediction"])])
+    source, target, kind = found["links"].T
+    links = {"source": source, "target": target, "kind": np.array(list(LEAST_CHANGE))[kind]}
+    metrics = {"all": found["clean"][0], "none": found["none"], "trace": found["metric"]}
+    return Trace(
+        model=model.name,
+        model_digest=digest,
+        task=task,
+        question=question,
+        tokens=tokens,
+        corrupt_tokens=model.labels(pair.corrupt),
+        answer=_in_words(model, task, prediction),
+        prediction=prediction,
+        edges=_edge_table(model, question, found),
+        links=pd.DataFrame(links | {"change": found["change"]}),
+        mlps=_mlp_table(model, tokens, found),
+        mlp_share=float(found["mlp_share"]),
+        metrics={name: float(value) for name, value in metrics.items()},
+        patterns=model.patterns(pair.clean)[0].half().cpu().numpy(),
+        candidates=int(found["candidates"]),
+        depends=bool(found["depends"]),
+        needs_attention=bool(found["needs_attention"]),
+        **_measured(model, found),
+    )
 
 
 def check_own(model: Model, found: Trace) -> None:
@@ -299,28 +321,25 @@ def check_own(model: Model, found: Trace) -> None:
 
 
 def tracer_of(model: Model, found: Trace, every: bool = False) -> Tracer:
+    """Return a tracer for the question that `found` answers."""
     check_own(model, found)
-    experiment = TraceRecorder(model, found.task, found.ablation)
-    return Tracer(experiment, found.task.pairs[0], every)
+    network = with_packed_weights(model.network, packs=False)
+    return Tracer(model, network, found.question, found.task.scorer, every=every)
 
 
 @analysis
 def switched(model: Model, found: Trace, rows: Sequence[int], seed: Whole = 0) -> Trace:
-    """`found`, run again with the attention edges of `rows` off in the trace and the whole model.
+    """Run a trace again with the attention edges of `rows` off, in it and in the whole model.
 
-    They stay in its table, marked in the column `off`. The other columns are as they were found.
+    An attention edge that is off sends its mean message, or in a pair, its message on the twin.
+    They stay in the table, marked in the column `off`. Its other columns are as they were found.
     """
     tracer, is_off = tracer_of(model, found, every=True), found.edges.index.isin(rows)
     off, live = (chosen(tracer.edges, found.edges[which]) for which in (is_off, ~is_off))
-    whole = tracer.edges.states_without(off)
-    tracer.edges.switch_off(off)
-    now = tracer.judge(live, whole, seed)
-    return replace(
-        found,
-        edges=found.edges.assign(off=is_off),
-        metrics=found.metrics | {"trace": float(now["metric"])},
-        top=_top(model, now),
-        explained=float(now["explained"]),
-        stability=float(now["stability"]),
-        probability=float(now["probability"]),
-    )
+    whole = tracer.edges.states_without(off)[0, 0]
+    tracer.edges.switched_off = tracer.edges.candidates[off]
+    now = tracer.measure(live, whole, seed, is_share=found.needs_attention)
+    metrics = found.metrics | {"trace": float(now["metric"])}
+    fields = _measured(model, now) | {"without": found.without}
+    fields["probabilities"]["without"] = found.probabilities["without"]  # that is of all of them
+    return replace(found, edges=found.edges.assign(off=is_off), metrics=metrics, **fields)

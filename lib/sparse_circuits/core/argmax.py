@@ -47,7 +47,7 @@ def top_targets(
 
 def _contenders(sources: Tensor, targets: Tensor, rows: int, columns: int, screen: bool) -> Tensor:
     """Steps 1 and 2: return whether each tile can hold each source's winner, [tile, source]."""
-    if screen:  # centring moves all of a source's scores alike, and shortens the targets
+    if screen:  # centring moves all of a source's scores alike, and tightens the error bound
         targets = targets - targets.mean(0)
     dtype = torch.bfloat16 if screen else sources.dtype
     tiles = targets.to(dtype).split(columns)
@@ -58,7 +58,8 @@ def _contenders(sources: Tensor, targets: Tensor, rows: int, columns: int, scree
     # A tile contends if the most that it could hold reaches the least that the best tile holds.
     longest = torch.stack([lengths.max() for lengths in targets.norm(dim=1).split(columns)])
     error = BF16_ERROR * longest[:, None] * sources.norm(dim=1)
-    at_most = maxima.clamp(min=0) + error  # a negative entry may not be the maximum; see below
+    # Where `_maxima` gives a negative number, all that it tells us is that the maximum is below 0.
+    at_most = maxima.clamp(min=0) + error
     at_least = maxima - error
     return at_most >= at_least.amax(0)
 
@@ -66,9 +67,9 @@ def _contenders(sources: Tensor, targets: Tensor, rows: int, columns: int, scree
 def _maxima(sources: Tensor, tiles: tuple[Tensor, ...]) -> Tensor:
     """Return each source's highest score in each tile, [tile, source].
 
-    A CPU compares 16-bit integers much faster than bfloat16 numbers, and positive floats sort as
-    their bits do. So bfloat16 scores are compared as integers. If all scores of a tile are
-    negative, that returns one of them, but not the highest.
+    A CPU compares 16-bit integers much faster than bfloat16 numbers, so their bits are read as
+    integers. That keeps positive numbers in order, and above all negative ones. But it reverses the
+    order of the negative ones. So if a tile has no positive score, its lowest is returned.
     """
     compared_as = torch.int16 if sources.dtype == torch.bfloat16 else sources.dtype
     columns = sources.T.contiguous()

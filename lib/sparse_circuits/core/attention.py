@@ -5,7 +5,8 @@ An *attention edge* is one query position reading one key position through one h
 1. Score each attention edge by q . k, and hide the keys that its query cannot see.
 2. Take the softmax over keys. In a dense model, that is the attention pattern.
 3. In a sparse model, a *gate* gives each attention edge a logit. The weights of those whose logit
-   is not above 0 are set to 0, and the others are not renormalised.
+   is not above 0 are set to 0. The others are not renormalised, though a gate may multiply them by
+   a learned gain for each head.
 4. Each head's output z is the pattern times the values.
 
 A call such as `at("scores", x)` lets the hooks of that site read or replace `x`.
@@ -27,8 +28,10 @@ class Projections(NamedTuple):
     q: Tensor  # [..., head, d_head]
     k: Tensor  # [..., kv_head, d_head]; several heads may share one key and one value
     v: Tensor  # [..., kv_head, d_head]
-    query_term: Tensor | None  # [..., head]: what a query adds to its gate logits, if anything
-    key_term: Tensor | None  # [..., head]: what a key adds
+    # Some gates also read the layer's input, and add one number for each query and one for each key
+    # to the logit that they compute from the scores.
+    query_term: Tensor | None  # [..., head]
+    key_term: Tensor | None  # [..., head]
 
     def at(self, index: Any) -> "Projections":
         """Return every field, indexed along its leading axes."""
@@ -39,6 +42,25 @@ class Projections(NamedTuple):
         """Return the fields that later positions read, by name: k, v and any key term."""
         fields = {"k": self.k, "v": self.v, "key_term": self.key_term}
         return {name: field for name, field in fields.items() if field is not None}
+
+    def last_query(self) -> "Projections":
+        """Keep only the last position's query. All keys and values stay."""
+        query_term = None if self.query_term is None else self.query_term[..., -1:, :]
+        return self._replace(q=self.q[..., -1:, :, :], query_term=query_term)
+
+    def after(self, earlier: "Projections") -> "Projections":
+        """Put the keys and values of `earlier` positions [prompt, pos, ...] before these.
+
+        `self` is [variant, prompt, pos, ...], for several variants of each prompt, which all have
+        the same earlier positions.
+        """
+        joined = {}
+        for name, new in self.of_keys().items():
+            shared = getattr(earlier, name)
+            if name in ("k", "v"):  # match the number of heads, in case ours were ungrouped
+                shared = ungrouped(shared, new.shape[-2])
+            joined[name] = torch.cat([shared.expand(len(new), *shared.shape), new], 2)
+        return self._replace(**joined)
 
 
 class Layout(NamedTuple):

@@ -12,7 +12,8 @@ the metric would fall, for all circuit edges at once:
 4. A circuit edge's *score* is its source's difference . its destination's gradient, summed over
    positions, and averaged over fractions and prompts.
 
-In a sparse model, which attention edges are open is decided anew in each run, and has no gradient.
+A sparse model has hard gates, which switch attention weights on or off. They are decided anew in
+each run, and have no gradient. So neither method sees an effect that works by switching one.
 """
 
 from collections.abc import Callable, Sequence
@@ -72,6 +73,7 @@ def summed_scores(edges: CircuitEdges, fractions: Tensor) -> Tensor:
     fractions = fractions.to(run.embedded)
     embedded = edges.ablated[INPUT].lerp(edges.clean[INPUT], fractions[:, None, None, None])
     with torch.enable_grad():
+        # The hooks `apart` edit, and the others record. The states are of the last position.
         states = run.last_states(embedded.requires_grad_(), apart, read, {"resid": layer_inputs})
         places = [(site, layer) for site, tape in read.items() for layer in tape]
         found = gradients(run.judge.score(states), [read[site][layer] for site, layer in places])
@@ -83,7 +85,9 @@ def summed_scores(edges: CircuitEdges, fractions: Tensor) -> Tensor:
     scores[:, -1] = differences @ grads["final", wiring.layers].sum(0).flatten()
     for layer, block in enumerate(run.network.blocks):
         heads, head_inputs = wiring.head_sources(layer), wiring.head_destinations(layer)
-        below_heads, below_mlp, mlp_input = slice(heads.start), slice(heads.stop), head_inputs.stop
+        # Sources and destinations are numbered in the order in which they run.
+        below_heads, below_mlp = slice(0, heads.start), slice(0, heads.stop)
+        mlp_column = head_inputs.stop
 
         qkv = torch.cat([read[site][layer] for site in "qkv"], -2)
         at_qkv = torch.cat([grads[site, layer] for site in "qkv"], -2)
@@ -91,7 +95,7 @@ def summed_scores(edges: CircuitEdges, fractions: Tensor) -> Tensor:
         scores[below_heads, head_inputs] = differences[below_heads] @ at_heads.flatten(1).T
 
         at_mlp = grads["mlp_input", layer].sum(0)
-        scores[below_mlp, mlp_input] = differences[below_mlp] @ at_mlp.flatten()
+        scores[below_mlp, mlp_column] = differences[below_mlp] @ at_mlp.flatten()
     return scores
 
 

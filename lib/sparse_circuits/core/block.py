@@ -8,7 +8,8 @@ Only step 2 mixes positions. So steps 1 and 3 take tensors with any leading axes
 put tokens from many different runs through them as one matrix.
 
 A call such as `at("z", x)` lets the hooks of that site read or replace `x`. A sparse model's block
-has a *gate*, which closes most of its attention edges.
+has a *gate*, which sets most attention weights to 0 after the softmax. Besides the scores, a gate
+may read a *term* from each query's input and from each key's.
 """
 
 from collections.abc import Callable, Sequence
@@ -87,15 +88,18 @@ class Block:
     def project_apart(self, inputs: Tensor, rotation: Rotation, at: Sites) -> Projections:
         """Do as `project`, where each head's q, k and v has its own input [3, head, ..., width]."""
         x, heads = self.norm1(inputs), inputs.shape[1]
+        weights, biases = self.per_head(read=weight), self.per_head(read=bias)
+        # Where heads share their key and value weights, `ungrouped` gives each a copy.
         qkv = [
             torch.einsum("h...w,whd->...hd", own, ungrouped(w, heads)) + ungrouped(b, heads)
-            for own, w, b in zip(x, self.per_head(weight), self.per_head(bias), strict=True)
+            for own, w, b in zip(x, weights, biases, strict=True)
         ]
         q, k, v = self._prepare(qkv, rotation, at)
-        query_term, key_term = self._gate_terms(x[0], x[1])  # [whose input, ..., head]
+        query_term, key_term = self._gate_terms(x[0], x[1])
         if query_term is not None and key_term is not None:
-            # Each head keeps the term that comes from its own input.
-            query_term, key_term = query_term.diagonal(0, 0, -1), key_term.diagonal(0, 0, -1)
+            # These are [head, ..., head]: every head's term for every head's input. Each head keeps
+            # the one for its own input, which leaves [..., head].
+            query_term, key_term = (t.diagonal(dim1=0, dim2=-1) for t in (query_term, key_term))
         return Projections(q, k, v, query_term, key_term)
 
     def attend(self, inputs: Projections, layout: Layout, at: Sites = NO_HOOKS) -> Tensor:
@@ -151,7 +155,8 @@ class Block:
 
     @property
     def heads(self) -> int:
-        return len(stored_weight(self.maps["out"])) // self.d_head
+        inputs, _ = stored_weight(self.maps["out"]).shape  # [in, out], and never a copy
+        return inputs // self.d_head
 
     @property
     def w_out(self) -> Tensor:

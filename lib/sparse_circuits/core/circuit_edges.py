@@ -83,6 +83,7 @@ class CircuitEdges(Parts):
     def forget_clean(self) -> None:
         """Drop the clean outputs that only `differences` needs, which halves the memory held."""
         self.clean = {INPUT: self.clean[INPUT]}
+        # The ablated ones share their storage with the clean ones, which only a copy sets free.
         self.ablated = {site: outputs.clone() for site, outputs in self.ablated.items()}
 
 
@@ -91,7 +92,7 @@ class Step(NamedTuple):
 
     change: Tensor  # [source, pair, pos, width]
     sources: slice
-    inputs: Tensor  # [destination, 1, pair, pos, width]
+    inputs: Tensor  # [destination, 1 run, pair, pos, width]
     destinations: slice
 
 
@@ -130,8 +131,9 @@ class MaskedRun:
             at_kept[earlier, destinations] = self.changes[earlier] @ at_inputs.T
             _add_product(at_changes[earlier], self.kept[earlier, destinations], at_inputs)
 
-            # Every reader of these sources is now done, so their gradient is complete. This dot
-            # product has that same gradient, and stands in for the loss in the step before.
+            # Every reader of these sources is done, so the loss's gradient for their `change` is
+            # complete. This dot product has the same gradient for `change`. The next turn of the
+            # loop differentiates it in place of the loss, back to the inputs of these sources.
             loss = change.flatten() @ at_changes[sources].flatten()
         return at_kept
 

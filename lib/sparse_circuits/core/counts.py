@@ -33,6 +33,7 @@ def count(x: np.ndarray, curves: np.ndarray, threshold: float, is_log: bool) -> 
     excess = curves - (threshold - ROUNDING)
 
     # For each straight piece, find the share of its length that lies below the threshold.
+    # If it crosses, that is how far its lower end lies below, over the gap between its two ends.
     left, right = excess[..., :-1], excess[..., 1:]
     depth = -(left.clip(max=0) + right.clip(max=0))
     share_below = depth / (abs(left) + abs(right)).clip(min=1e-12)
@@ -43,7 +44,8 @@ def count(x: np.ndarray, curves: np.ndarray, threshold: float, is_log: bool) -> 
     if not is_log:
         return size
 
-    # A log axis skips sizes. Prefer the next size that was really measured, if it is near.
+    # Such a curve is measured at only some sizes. Report the next of those if it is near, so that
+    # the count belongs to a set that was really run.
     measured = x[np.searchsorted(x, size).clip(max=len(x) - 1)]
     return np.where(measured <= (1 + WITHIN) * size, measured, size)
 
@@ -89,6 +91,8 @@ def weights(prompts: int) -> np.ndarray:
     """
     if prompts < FEWEST_PROMPTS:
         return np.full((1, prompts), np.nan)
+    # A prompt is drawn once on average. Its distance from that is widened, so a prompt that was not
+    # drawn gets a weight a little below 0.
     return (1 + widening(prompts) * (resampling(prompts) - 1)) / prompts
 
 

@@ -23,7 +23,8 @@ from .block import Block
 from .network import Network
 from .sites import Tape
 
-# Rounding errors are at most about this share of the largest change in a query's gate logits.
+# A gate logit counts as close to 0 within this share of the largest change that the patch made to
+# any of its query's logits. It is twice bfloat16's rounding error: a rule of thumb, and no bound.
 MARGIN = 2**-7
 
 
@@ -60,7 +61,11 @@ class Rounding:
         ]
 
     def block(self, layer: int, positions: Tensor) -> Block:
-        """Return that layer for inputs [row, width], whose rows stand at `positions` [row]."""
+        """Return that layer, computed by differences.
+
+        Its input is [row, d_model], where a *row* is one token of some patched run.
+        `positions` [row] says where in the prompt each stands, and so which x0 and y0 it takes.
+        """
         block = self.rounded.blocks[layer]
         maps: dict[str, Any] = {
             name: functools.partial(self._by_difference, layer, name, positions)
@@ -78,7 +83,7 @@ class Rounding:
     def may_have_tipped(self, layer: int, gate_logits: Tensor, layout: Layout) -> Tensor:
         """Return for each run whether one of its `gate_logits` [run, head, query, key] is near 0.
 
-        The queries are the prompt's last positions.
+        Positions before the patch were not run, so the queries are only the prompt's last ones.
         """
         queries, keys = gate_logits.shape[2:]
         unpatched = self.gate_logits[layer][:, keys - queries : keys, :keys]

@@ -28,8 +28,8 @@ HIDDEN = -1e30  # stands for minus infinity, which would make gradients NaN
 class Gate(nn.Module):
     """The gate of one attention layer, for all of its heads. A subclass defines `logits`."""
 
-    # A gate whose `logits` ignores the positions may say so. An export then keeps none in its
-    # cache, and gives None for `keys`.
+    # A gate whose `logits` ignores the positions may say so. A model that is exported to
+    # transformers then need not keep them in its key-value cache, and gives None for them.
     reads_positions: ClassVar[bool] = True
 
     def query_term(self, x: Tensor) -> Tensor | None:
@@ -98,7 +98,8 @@ class TrainedGate(Gate):
     """
 
     # The default training settings: the `gate_bias`, and a target. The target is a `density`, the
-    # share of attention edges that stay open, or a `loss_gap`, the nats that the loss may rise by.
+    # share of the causally visible attention edges that stay open, or a `loss_gap`, the nats by
+    # which the loss may exceed the dense model's.
     defaults: ClassVar[dict[str, float]]
     # The multiplier starts at this value.
     first_multiplier: ClassVar[float]
@@ -155,7 +156,8 @@ class BudgetGate(TrainedGate):
     - b, which sets the threshold: without the other terms, an edge opens where p > exp(-b);
     - u and v, which move the threshold for each query and for each key;
     - c, which moves it for the first token, where heads put attention that they have no use for;
-    - alpha, which sharpens the gradient in training, and does not change which edges are open;
+    - alpha, which does not change which edges are open. It only shapes the gradient, since training
+      gives the hard gate the gradient of sigmoid(g);
     - a gain, which makes up for the attention weight that closed edges take away.
     """
 

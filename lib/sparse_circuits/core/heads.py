@@ -71,6 +71,7 @@ class Heads(Parts):
         return moved.flatten().cpu().numpy()
 
     def active(self) -> int:
+        """Count the heads whose output patching changes. In a sparse model, many are idle."""
         return int((self.changes() > 0).sum())
 
 
@@ -94,6 +95,7 @@ class ReplayedHeads(Heads):
         self.recording, self.host, self.rounding = recording, host, rounding
 
     def states(self, sets: Sets) -> Tensor:
+        """Return the last position's state after the final norm, [1 pair, set, width]."""
         differs = (self.z.ablated != self.z.own).any(-1).cpu().numpy()  # [layer, pos, head]
         masks = patched_nodes(sets, self.shape)
         states = replay(self.recording, self.z.ablated, differs, masks, self.host, self.rounding)
@@ -115,7 +117,7 @@ class ReplayedHeads(Heads):
         return as_array(effects.mT).reshape(len(self), -1)
 
 
-HEAD_SITES = ("z", "projections")
+HEAD_SITES = ("z", "projections")  # the second holds each head's queries, keys and values
 
 
 def heads_of(
@@ -158,7 +160,7 @@ def prune_heads(heads: Heads) -> np.ndarray:
     remaining = len(order)
     while remaining > 1:
         live = np.sort(order[:remaining])
-        effects = heads.effects(live, live)
+        effects = heads.effects(chosen=live, live=live)  # of each, with only the others left
         order[:remaining] = live[order_heads(effects, changes[live])]
         remaining -= max(1, remaining // PRUNED_SHARE)
     return order

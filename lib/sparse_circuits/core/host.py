@@ -14,7 +14,9 @@ Value = TypeVar("Value")
 class Host:
     """A machine with memory for everything, and no screen."""
 
-    rows_in_cache = 1280  # how many tokens a CPU should put through an MLP at once
+    # A CPU is fastest if it puts about this many tokens through an MLP at once, since their neurons
+    # then stay in its hardware cache. The number comes from timing GPT-2. A GPU ignores it.
+    rows_in_cache = 1280
 
     def batch_size(self, bytes_each: float) -> int:
         """Return how many items fit into memory together, if each needs `bytes_each` bytes."""

@@ -8,7 +8,7 @@ largest. A logit starts at minus the logarithm of its place in some first rankin
    of many sizes.
 2. Add noise to the logits, and keep the top k. Near the cut, keep a circuit edge only in part.
 3. Run that circuit on a few prompts. The loss grows with the distance between the circuit's metric
-   and the whole model's, so nothing is gained by dropping what works against the answer.
+   and the whole model's, in either direction. So dropping a negative head is no gain.
 4. Take an Adam step. A hard cut has no gradient, so that of a sigmoid stands in for it.
 5. Move the middle size up if the circuit was poor, and down if it was good.
 
@@ -76,8 +76,8 @@ class Fit:
         # 3. Run it.
         at_kept, error = mask_gradient(edges, kept)
 
-        # 4. Take the gradient on to the logits. Raising one logit also raises the cut, since k is
-        # fixed, and that lowers all others near the cut. The second line accounts for that.
+        # 4. Take the gradient on to the logits. The sigmoids must still add up to k, so raising one
+        # logit pushes the cut up for all others. The subtraction accounts for that.
         slope = (1 - np.tanh(above_cut / 2) ** 2) / 4  # the derivative of sigmoid(above_cut)
         grad = slope * at_kept[exists]
         grad -= slope * grad.sum() / slope.sum()
@@ -107,7 +107,8 @@ def mask_gradient(edges: CircuitEdges, kept: np.ndarray) -> tuple[np.ndarray, fl
     run, baseline = edges.masked(kept), edges.judge.baseline
     unit = (baseline.clean - baseline.corrupt).abs().mean().clamp(min=NO_EFFECT)
     with torch.enable_grad():
-        # With soft gradients, a sparse model also shows what works by opening an attention edge.
+        # A sparse model has hard gates, which switch attention weights off. These hooks give the
+        # gates a gradient, so that a circuit edge also gets credit for switching one on.
         metrics = edges.judge.score(run.states(soft_gradients()))[:, 0]  # [pair]
         loss = F.smooth_l1_loss(metrics / unit, baseline.clean / unit, beta=HUBER)
     error = (metrics - baseline.clean).abs().mean() / unit

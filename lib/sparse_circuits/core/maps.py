@@ -5,8 +5,8 @@ e, it would add `e W_V W_O U` to the logits, where W_V and W_O are its value and
 and U is the unembedding. We call that token the *source*, and a token whose logit it raises a
 *target*. The weights are taken raw: no norm is folded in, and nothing is centred.
 
-1. Above layer 0, e is first passed through the first layer's MLP, which in many models acts as a
-   part of the embedding.
+1. Above layer 0, e is replaced by MLP_0(norm(e)), with no residual added. In many models, that
+   first MLP acts as a part of the embedding.
 2. A token's *saliency* is |e W_V W_O| / |e|. A head's *input skewness* is the skewness of the
    saliency over the vocabulary. It is high if the head responds to a few tokens above all.
 3. A head's *output space* is the share of tokens that are the top target of some source. For this,
@@ -55,7 +55,7 @@ class HeadTable(NamedTuple):
     def output_space(self, screen: bool = False) -> float:
         """Return the share of targets that are some source's top one.
 
-        `screen` speeds the search up with bfloat16, and does not change its result.
+        If `screen`, bfloat16 first rules out targets that surely lose. The result stays exact.
         """
         targets = self.unembedding @ self.w_out.T / row_lengths(self.unembedding)[:, None]
         reached = top_targets(self.values, targets, screen=screen).unique()
@@ -117,7 +117,7 @@ class HeadReader:
         embeddings = self._through_mlp if takes_mlp else self._raw.to(self.dtype)
 
         block = self.network.blocks[layer]
-        _, _, w_values = block.per_head(weight)  # [width, kv_head, d_head]
+        _, _, w_values = block.per_head(read=weight)  # W_Q, W_K and W_V [width, kv_head, d_head]
         kv_head = head * w_values.shape[1] // block.heads  # several heads may share their W_V
         values = embeddings @ w_values[:, kv_head].to(self.dtype)
         return HeadTable(embeddings, values, block.w_out[head].to(self.dtype), self.unembedding)

@@ -74,6 +74,7 @@ class FrozenModel:
     """Step 1: the real run of the prompt `ids` [pos], and the linear model that freezing leaves.
 
     The linear model is run on *changes* to the residual stream, and not on the stream itself.
+    Recorded tensors have two batch axes, [run, prompt]. There is only one prompt here.
     """
 
     def __init__(self, network: Network, ids: Tensor) -> None:
@@ -163,11 +164,17 @@ class FrozenModel:
             "mlp_output_scale": only_targets,
             "mlp": lambda layer, _: written[layer],
         }
-        self.linear.run(0 * written[0], self.run.layout, self.run.frozen(), changes, *hooks)
+        no_change = 0 * written[0]  # a product, so that every layer's z has a gradient
+        # The frozen hooks act first, and `changes` then replaces each MLP's output.
+        self.linear.run(no_change, self.run.layout, self.run.frozen(), changes, *hooks)
 
 
 def _without_constants(network: Network) -> Network:
-    """Return a view with no biases, clipping or gates. Frozen, it takes no change to exactly 0."""
+    """Return a view which, once frozen, turns an input of zeros into an output of zeros.
+
+    It has no biases and no clipping. It also has no sparse model's attention gate, since the frozen
+    patterns already hold what that did.
+    """
     unbiased = network.with_maps(lambda layer, name, linear: _unbiased(linear))
     blocks = tuple(
         replace(

@@ -2,8 +2,8 @@
 
 A *pair* is a clean prompt, and a corrupt twin with as many tokens that calls for another answer.
 
-1. A run of the model ends in a *state* at the last position: a vector that the unembedding turns
-   into the logits of the next token.
+1. A run of the model ends in a *state* at the last position: the output of the final norm, which
+   the unembedding turns into the logits of the next token.
 2. A *metric* turns those logits into one number. Higher is better.
 3. A `Judge` applies a metric to any number of runs of the same pairs. Its `baseline` is the
    metric of the clean and of the corrupt prompt in the unchanged model.
@@ -59,8 +59,8 @@ class Metric:
     name: str
     needs_answers = False  # it reads the pair's answers and wrong answers
     peaks_on_clean = False  # it measures likeness to the clean run, so its gradient there is 0
-    is_signed = True  # its zero and its sign have a meaning
-    can_be_cached = True  # its name says what it computes
+    is_signed = True  # a clean prompt should score above its twin; a user's function need not
+    can_be_cached = True  # results may be stored on disk under `name`; a user's function may not
 
     def columns(self, pair: Pair) -> tuple[int, ...] | None:
         """Return the tokens whose logits it needs, or None for the whole vocabulary."""

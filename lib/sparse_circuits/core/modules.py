@@ -28,9 +28,10 @@ def weight(linear: Any) -> Tensor:
 
 
 def stored_weight(linear: Any) -> Tensor:
-    """Return `weight(linear)` without converting it.
+    """Return a linear map's weight as [in, out], in the dtype in which it is kept.
 
-    A map that keeps its weight in bfloat16 and computes in float32 has the original as `.stored`.
+    A float32 wrapper around a bfloat16 map makes a copy whenever its `.weight` is read. This reads
+    the map that it wraps, `.stored`, which is free.
     """
     return weight(getattr(linear, "stored", linear))
 
@@ -66,7 +67,10 @@ def fold(norm: nn.Module, matrix: Tensor) -> Tensor:
 
 
 def normalise(norm: nn.Module | None, x: Tensor, at: Sites, site: str) -> Tensor:
-    """Return `norm(x)`, and let the hooks of `site` read or replace its scale on the way."""
+    """Return `norm(x)`, and let hooks read or replace its scale on the way.
+
+    `site` names the hook point, and `at(site, value)` calls the hooks that it has.
+    """
     if norm is None:
         return x
     if site not in at.hooks:

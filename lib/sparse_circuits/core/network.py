@@ -51,8 +51,8 @@ class Network:
     def run(self, resid: Tensor, layout: Layout, *hooks: Hooks, layers: slice = EVERY) -> Tensor:
         """Return the states [..., pos, width] for a residual stream of that shape.
 
-        `layout` says which positions these are. With `layers=slice(5, None)`, `resid` is the input
-        of layer 5, and the layers below it are skipped.
+        `layout` holds the position of each query and key, and the attention mask. With
+        `layers=slice(5, None)`, `resid` is the input of layer 5, and those below are skipped.
         """
         rotations, composed = self.rotations(layout.queries), compose(hooks)
         for layer, block in list(enumerate(self.blocks))[layers]:
@@ -95,7 +95,7 @@ class Network:
         return [angles[block.rotary] for block in self.blocks]
 
     def with_gates(self, gates: Sequence[Gate]) -> "Network":
-        """Return a sparse view of this network, with one of `gates` in each layer."""
+        """Return a sparse view: each layer gets a gate, which sets most attention weights to 0."""
         pairs = zip(self.blocks, gates, strict=True)
         blocks = tuple(replace(block, gate=gate.to(self.device)) for block, gate in pairs)
         return replace(self, blocks=blocks)
@@ -114,6 +114,7 @@ class Network:
         block, absent = self.blocks[0], set[str]()
         if block.gate is None:
             absent |= {"gate_logits", "open"}
+        # Some gates read a number from each token's input, its term. An empty input shows which do.
         no_tokens = self.tokens.weight[:0]
         if block.gate is None or block.gate.query_term(no_tokens) is None:
             absent |= {"query_term", "key_term"}

@@ -17,8 +17,8 @@ does this:
 6. Move the multiplier, so that the density follows a schedule or the loss gap stays at a target.
    Move the late weight, so that late tokens keep to a budget of their own.
 
-With cross-entropy and the share, the loss is the Lagrangian of Draye and others, divided by its
-multiplier.
+Draye and others (2025) minimise `share of open attention edges + L * cross-entropy`. Divided by L,
+that is step 5 with a multiplier of 1 / L.
 """
 
 import itertools
@@ -53,6 +53,8 @@ class Batch(NamedTuple):
     positions: Tensor  # [row, pos]; 0 at the start of each text or sentence, and in the padding
     weights: Tensor  # [row, pos], of each position's error; 1 in running text, and 0 in padding
     teacher: Tensor  # [row, pos, width], the dense model's final hidden states
+    # To save time, the loss covers the commonest tokens and a random sample of the rest. Each
+    # sampled token stands for many that were left out.
     columns: Tensor  # [column], the sorted ids of the part of the vocabulary that the loss covers
     offsets: Tensor  # [column], the logarithm of how many tokens each column stands for
 
@@ -118,16 +120,16 @@ def run_student(student: Network, ids: Tensor, layout: Layout, draws: Draws | No
         expected[layer] = logits.sigmoid().sum((1, 3))
         return logits + draws(layer, logits).logit(eps=NOISE_MARGIN)
 
-    def share_gradient(layer: int, is_open: Tensor) -> None:  # [row, head, query, key]
-        # Without noise, the hard gates already carry the gradient that `expected` needs. Taking
-        # it from them spares the backward pass a second sigmoid for every attention edge.
+    def borrow_gradient(layer: int, is_open: Tensor) -> None:  # [row, head, query, key]
+        # Without noise, `is_open` already has the gradient of sigmoid(g), which `expected` needs.
+        # `total - total.detach()` is 0 and has that gradient. This spares a second sigmoid.
         if draws is None:
             total = is_open.sum((1, 3))
             expected[layer] = expected[layer] + (total - total.detach())
 
     # Hooks run in this order. Those of `soft_gradients` give each gate the gradient of sigmoid(g).
     states = student.hidden(
-        ids, {"gate_logits": count}, soft_gradients(), {"open": share_gradient}, layout=layout
+        ids, {"gate_logits": count}, soft_gradients(), {"open": borrow_gradient}, layout=layout
     )
     zero = torch.zeros_like(ids)
     return StudentRun(states, sum(opened.values(), zero), sum(expected.values(), zero))
@@ -174,7 +176,8 @@ def _terms_of_one_length(
     early_opened, late_opened = (opened * ~is_late).sum(), (opened * is_late).sum()
     early_pairs = loss.heads * (early_tokens * (early_tokens + 1) / 2).sum()
 
-    # Step 4. The padding of running text is left out. A rehearsal row counts in full.
+    # Step 4. The padding of running text is left out. The few tokens that pad a row of rehearsed
+    # sentences are counted with it.
     counts = ((weights > 0) | ~is_text) * torch.where(is_late, late_weight, 1.0)  # [row, pos]
     return Terms(
         fit=fit,

@@ -3,7 +3,8 @@
 A *pair* is a clean prompt, and a corrupt twin with as many tokens. To learn what a part of the
 model does, such as a head, we replace its output and see how the answer changes.
 
-1. `PairRun` runs both prompts of some pairs, and records the parts' outputs.
+1. `PairRun` runs both prompts of some pairs, and records the parts' outputs at some *sites*,
+   which are named places in the forward pass.
 2. An `Ablation` says what replaces each output: its value on the twin, zeros, or a mean.
 3. A method then runs the pairs again with some outputs replaced, and reads the last position.
 """
@@ -95,8 +96,9 @@ class ZeroAblation(Ablation):
 class MeanAblation(ZeroAblation):
     """A part that is left out gives its mean output over reference prompts.
 
-    A pair is compared with the prompts `references[group_of(pair)]`. The mean is also taken over
-    positions, unless `by_position` is set; then a group's prompts must be as long as its pairs.
+    For each pair, the mean is over the prompts `references[group_of(pair)]`, and over their
+    positions. If `by_position`, each position has its own mean. A group is then the prompts of one
+    template and one length, so that their positions line up.
     """
 
     def __init__(
@@ -142,7 +144,10 @@ class MeanAblation(ZeroAblation):
 
 
 def record_outputs(network: Network, ids: Tensor, sites: Sequence[str]) -> dict[str, Tensor]:
-    """Run `ids` [prompt, pos], and return each site's values. With a network, it is a `Record`."""
+    """Run `ids` [prompt, pos], and return each site's values [layer, prompt, pos, ...].
+
+    The site INPUT is the embeddings, which a run keeps without being asked.
+    """
     run = Run(network, ids[None].to(network.device), [site for site in sites if site != INPUT])
     return {site: run.stacked(site)[0] for site in sites}
 
@@ -196,5 +201,9 @@ class PairRun(Run):
         return self.ablation.replacements(recorded, self.pairs, self.start)
 
     def last_states(self, resid: Tensor, *hooks: Hooks, layers: slice = EVERY) -> Tensor:
-        """Run variants [run, pair, pos, width], and return their last states [pair, run, width]."""
+        """Run several patched variants of the pairs, and return what each predicts from.
+
+        `resid` [variant, pair, pos, width] enters the first of `layers`. The result is the last
+        position's state after the final norm, [pair, variant, width].
+        """
         return at_last(self.again(resid, *hooks, layers=layers), self.last)

@@ -22,8 +22,8 @@ from .run import as_array
 from .sites import Hook, Hooks, Tape
 
 PATH_SITES = ("resid", "z")
-# A sparse model's gate, which opens and closes attention edges, has a term of its own for each
-# query and for each key. That term is patched together with its query or key.
+# A sparse model has a gate, which sets most attention weights to 0. To decide which, it may read
+# one more number beside each query and each key, its term. That is patched along with them.
 GATE_TERMS = {"q": "query_term", "k": "key_term"}
 
 # Rough bounds on the memory that one run needs, for choosing a batch size.
@@ -43,7 +43,8 @@ def path_effects(run: PairRun, receivers: Receivers | None, host: Host = SIMPLE_
 
     `run` is of one pair, and holds `PATH_SITES`. With no `receivers`, the logits receive.
     """
-    z = run.replacements("z")["z"]  # [layer, 1, pos, head, d_head]
+    # The heads' own and ablated outputs, each [layer, 1 pair, pos, head, d_head].
+    (z,) = run.replacements("z").values()
     layers = range(len(run.network.blocks))
     return np.stack([_effects_of_layer(run, z, layer, receivers, host) for layer in layers])
 
@@ -69,6 +70,7 @@ def _effects_of_layer(
             return torch.where(senders & (current == layer), z.ablated[current], z.own[current])
 
         def input_of(first: int) -> Tensor:
+            """Return a layer's input on the prompt that is patched, [run, 1 pair, pos, width]."""
             return run.values["resid"][first][run.ablation.side].expand(len(senders), -1, -1, -1)
 
         if receivers is None:  # steps 1 and 2

@@ -15,6 +15,9 @@ pass for each mask, but no number is computed twice, and none that cannot reach 
 The positions before the first difference, the *prefix*, are not run at all, since their keys and
 values were recorded. `plan` works out the tree from the masks alone, before any tensor is touched,
 so the loop over layers never has to wait for a GPU.
+
+A sparse model has *gates*, which set an attention weight to 0 wherever a logit is not above 0. That
+matters here only if the products are rounded to bfloat16, since a small error could tip a gate.
 """
 
 import math
@@ -88,6 +91,8 @@ def plan(masks: np.ndarray, differs: np.ndarray) -> tuple[list[Level], np.ndarra
         owner, position = has_row.nonzero()
         parent = branch[example][owner]
         levels.append(Level(rows_of, parent, position, patched[example][owner], branch[1:]))
+        # A branch with no row at a position uses that of branch 0. For example, has_row
+        # [[1, 1, 1], [0, 1, 1]] gives rows_of [[0, 1, 2], [0, 3, 4]].
         rows_of = np.where(has_row, has_row.cumsum().reshape(has_row.shape) - 1, positions)
         branch = new_branch.ravel()
 
@@ -151,7 +156,7 @@ def _run_tree(
     levels, final_rows = plan(masks, differs[:, prefix:])
 
     def block_for(layer: int, positions: Tensor) -> Block:
-        """Return the layer that rows at these positions go through."""
+        """Return a layer. A rounded one starts from the unpatched values at the rows' positions."""
         return rounding.block(layer, prefix + positions) if rounding else network.blocks[layer]
 
     # At first there is only branch 0, with a row for each position.
@@ -175,7 +180,7 @@ def _run_tree(
         first_query = length - 1 if layer == len(levels) - 1 else prefix
         layout = Layout.causal(length, device, first_query)
         inputs = _as_texts(fresh, projections[layer].at(slice(prefix)), rows_of, first_query)
-        gate_logits = Tape()
+        gate_logits = Tape()  # a hook that keeps the value which it sees
         z = block.attend(inputs, layout, Sites({"gate_logits": [gate_logits]}, layer))
         if rounding and block.gate:
             is_doubtful |= rounding.may_have_tipped(layer, gate_logits[layer], layout)[branch]

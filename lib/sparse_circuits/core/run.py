@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .attention import Layout, Projections, ungrouped
+from .attention import Layout
 from .network import EVERY, Network
 from .sites import AXES, SCALE, Hook, Hooks, Tape
 
@@ -35,32 +35,25 @@ class Run:
         self.layout = Layout.causal(ids.shape[2], ids.device, first_query=start)
 
         # Run the shared positions once, on the first version.
-        self.prefix = Tape()  # each layer's projections, [prompt, pos, ...]
+        self.prefix = Tape()  # a hook that keeps each layer's q, k and v, [prompt, pos, ...]
         if start:
             network.hidden(ids[0, :, :start], {"projections": self.prefix})
 
-        # Run the rest. `values[site][layer]` is [version, prompt, ...], and so are the others.
+        # Run the rest, with a recording hook at each site. `values[site][layer]` is then
+        # [version, prompt, pos, ...], and so are the embeddings and the states.
         self.values = {site: Tape() for site in sites}
         self.embedded = network.embed(ids[..., start:], self.layout.queries)
         self.states = self.again(self.embedded, *hooks, self.values)
 
     def again(self, resid: Tensor, *hooks: Hooks, layers: slice = EVERY) -> Tensor:
-        """Run variants of these prompts, and return their final states.
+        """Run variants of these prompts, and return the output of the final norm.
 
         `resid` [variant, prompt, pos, width] is the input of the first of `layers`.
         """
-        prefix = {"projections": self._after_prefix} if self.start else {}
+        prefix: Hooks = {}
+        if self.start:  # put the shared keys and values before each variant's own
+            prefix = {"projections": lambda layer, fresh: fresh.after(self.prefix[layer])}
         return self.network.run(resid, self.layout, prefix, *hooks, layers=layers)
-
-    def _after_prefix(self, layer: int, fresh: Projections) -> Projections:
-        """Put the shared positions' keys and values before those that were just computed."""
-        joined = {}
-        for name, new in fresh.of_keys().items():
-            shared = getattr(self.prefix[layer], name)
-            if name != "key_term":  # a hook may have given each head its own key and value
-                shared = ungrouped(shared, new.shape[-2])
-            joined[name] = torch.cat([shared.expand(len(new), *shared.shape), new], 2)
-        return fresh._replace(**joined)
 
     def stacked(self, site: str) -> Tensor:
         """Return a copy of all layers' values at `site`, [version, layer, prompt, pos, ...]."""

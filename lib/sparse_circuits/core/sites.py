@@ -29,15 +29,17 @@ BY_HEAD = ("pos", "head", "d_head")
 BY_EDGE = ("head", "pos", "key")  # a number for each attention edge; `pos` is the query's
 
 # Each site, in the order in which a layer passes them, with the last axes of its value. Any axes
-# before those are batch axes. A *gate* decides which attention edges of a sparse model are open.
+# before those are batch axes. An *attention edge* is one query-key pair of one head. A *sparse*
+# model has a *gate* in each layer, which closes most of them: their weights become 0 after the
+# softmax, and the rest are not renormalised.
 AXES = {
     "resid": STREAM,  # the layer's input
     "attention_scale": SCALE,  # what the norm before attention multiplies by
     "q": BY_HEAD,  # before any rotary position embedding
-    "k": BY_HEAD,  # heads that share their keys and values have one entry, here and in v
+    "k": BY_HEAD,  # with grouped-query attention, this and v have fewer heads than q
     "v": BY_HEAD,
-    "query_term": ("pos", "head"),  # only in some gates: what a query adds to its gate logits
-    "key_term": ("pos", "head"),  # and what a key adds
+    "query_term": ("pos", "head"),  # a learned number that some gates add to a query's logits
+    "key_term": ("pos", "head"),  # the same for a key's
     "scores": BY_EDGE,  # before the softmax
     "gate_logits": BY_EDGE,  # only in a sparse model: above 0 where the attention edge is open
     "open": BY_EDGE,  # only in a sparse model: 1 for an open attention edge, 0 for a closed one
@@ -59,7 +61,7 @@ FINAL = ("final", "final_scale")  # these are passed once, with the number of la
 # Two more sites serve the library's own methods, and are not offered to users:
 # - "head_inputs" is the layer's input as attention reads it. Its hook may return a separate input
 #   for each head's q, k and v, shaped [3, head, ..., pos, width].
-# - "projections" is everything that attention computes from that input, as one named tuple.
+# - "projections" is q, k, v and the two terms together, as one named tuple.
 INTERNAL_SITES = ("head_inputs", "projections")
 
 

@@ -1,7 +1,8 @@
 """The sweep: how much of a behaviour is left when only the top k parts of a model are kept?
 
-A *part* is a head, an attention edge or a circuit edge. A part is *live* if it works as usual.
-Otherwise it is *ablated*: its output is replaced, for example by its output on a corrupt prompt.
+A *part* is a head, an attention edge (one query-key pair of a head), or a circuit edge (the
+connection from one head or MLP to a later one). A part is *live* if it works as usual. Otherwise it
+is *ablated*: its output is replaced, for example by its output on a corrupt prompt.
 
 1. Put the parts in an order, the most important first. How is up to the caller.
 2. Let m_k be the metric, such as a logit difference, with only the first k parts live.
@@ -58,9 +59,9 @@ class Parts:
         return np.array(without) - whole
 
     def top(self, order: np.ndarray, k: int) -> tuple[np.ndarray, int]:
-        """Return the live set for the first `k` parts of `order`, and the size to report for it.
+        """Return the live set for the first `k` parts of `order`, and its *size*.
 
-        A subclass may drop parts that cannot matter, and so report a size under `k`.
+        The size is usually k. But circuit edges that lead nowhere are dropped, and not counted.
         """
         return order[:k], k
 
@@ -98,8 +99,8 @@ def explained(metrics: np.ndarray, none: np.ndarray, whole: np.ndarray) -> np.nd
 class Resolution(NamedTuple):
     """How finely a sweep locates the places where its curve crosses the threshold."""
 
-    points: int  # sizes that each round spreads over a crossing, its two ends among them
-    within: float  # the share by which the sizes on its two sides may still differ
+    points: int  # values of k that each round spreads over a crossing, its two ends among them
+    within: float  # it is located if the k after it is at most (1 + within) times the k before
 
 
 class Sweep(NamedTuple):
@@ -145,8 +146,8 @@ def sweep(
         metrics = np.hstack([metrics, new.metrics])[:, in_order]
         sizes = np.hstack([sizes, new.sizes])[:, in_order]
 
-    # Several k may give one size. That point takes the metric of the largest of them, so that the
-    # curve ends at m_all, and reports the smallest.
+    # Several k may give one size, and become one point. It takes the metric of the largest, so that
+    # the curve ends at m_all. With one order for all pairs, they all give the very same live set.
     x, first = np.unique(np.ceil(sizes.mean(0)).astype(int), return_index=True)
     last = np.append(first[1:], len(ks)) - 1
     return Sweep(x, ks[first], explained(metrics, none, whole)[:, last], whole - none)

@@ -24,7 +24,7 @@ class Wiring:
 
     layers: int
     heads: int
-    width: int  # of the residual stream; it only helps to tell models apart
+    width: int  # d_model, by which a stored circuit is refused for another model
     parallel: bool  # a layer's MLP runs beside its heads, and so cannot read them
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ class Wiring:
         return slice(start, start + self.heads)
 
     def head_destinations(self, layer: int) -> slice:
-        """Return a layer's q inputs, k inputs and v inputs. Its MLP is the next destination."""
+        """Return one slice over a layer's q inputs, then its k and v inputs. Its MLP follows."""
         start = layer * (3 * self.heads + 1)
         return slice(start, start + 3 * self.heads)
 
@@ -85,7 +85,7 @@ class Wiring:
         return int(self.exists.sum())
 
     def mask(self, chosen: np.ndarray) -> np.ndarray:
-        """Return the circuit of the `chosen` indices, which count the true entries of `exists`."""
+        """Return the circuit of `chosen`. The index i means the i-th true entry of `exists`."""
         kept = np.zeros(self.exists.shape, bool)
         kept.flat[np.flatnonzero(self.exists)[chosen]] = True
         return kept

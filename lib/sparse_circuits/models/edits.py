@@ -28,9 +28,16 @@ def _as_python(index: Any) -> Any:
 Index = Annotated[
     Integer | Annotated[list[Integer], Field(min_length=1)] | None, BeforeValidator(_as_python)
 ]
+# A position may also be a role of a task, such as "last".
+Position = Annotated[
+    Integer | str | Annotated[list[Integer | str], Field(min_length=1)] | None,
+    BeforeValidator(_as_python),
+]
 HeadList = Annotated[list[tuple[Integer, Integer]], Field(min_length=1)]
 Places = dict[str, np.ndarray]  # for each axis that an edit indexes, the indices along it
 INDEXED = ("head", "pos", "key")
+OTHER_SIZE = "The source run is of a model of another size. Give a run of this model."
+WITH_A_TASK = "Give this edit to sc.score_task."
 BEFORE_SOFTMAX = ("scores", "gate_logits")  # where an infinite value has a meaning
 
 
@@ -70,6 +77,7 @@ class Source(NamedTuple):
     values: Mapping[str, Mapping[int, Tensor]]  # by site and layer, with no batch axis
     length: int  # its number of tokens
     sizes: tuple[int, ...]  # of its network
+    first: int = 0  # earlier positions are not patched
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -81,11 +89,12 @@ class Edit(Opaque):
     site: str
     layer: Any  # an index, a (layer, head) pair, or a list of such pairs
     head: Index
-    pos: Index
-    key: Index
-    change: Callable[[Tensor], Any] | Source  # what replaces the chosen part
+    pos: Position
+    key: Position
+    change: Callable[[Tensor], Any] | Source | str  # what replaces the chosen part
     is_pointwise: bool = False  # it treats each position alone, so earlier ones need no rerun
     takes_gate_term: bool = False  # at q or k, it also replaces what that adds to the gate
+    roles: Mapping[str, list[int]] | None = None  # each role's positions, once the prompt is known
 
     def __post_init__(self) -> None:
         check_choice("site", self.site, AXES)
@@ -131,11 +140,16 @@ class Edit(Opaque):
 
         The text has `prompt` tokens, and may grow to `total` as more are generated.
         """
-        edits = self._by_layer()
-        term = GATE_TERMS.get(self.site)
-        if self.takes_gate_term and term in network.sites:
-            edits += [replace(edit, site=term) for edit in edits]
+        if isinstance(self.change, str):
+            raise InputError(f"source={self.change!r} needs a task. {WITH_A_TASK}")
+        edits = [replace(e, site=site) for site in self.sites(network) for e in self._by_layer()]
         return [{edit.site: edit._hook(network, prompt, total, first)} for edit in edits]
+
+    def sites(self, network: Network) -> list[str]:
+        """Return the sites that it changes: its own, and perhaps that of the gate's term."""
+        check_choice("site of this model", self.site, network.sites)
+        term = GATE_TERMS.get(self.site, "")
+        return [self.site, term] if self.takes_gate_term and term in network.sites else [self.site]
 
     def _hook(self, network: Network, prompt: int, total: int, first: int) -> Hook:
         layers = layers_of(network, self.site, self.layer)
@@ -155,6 +169,8 @@ class Edit(Opaque):
             # Find which of the chosen places this pass runs.
             sizes = dict(zip(AXES[self.site], old.shape, strict=True))
             is_run = {name: (along >= 0) & (along < sizes[name]) for name, along in places.items()}
+            if isinstance(source, Source):
+                is_run["pos"] &= theirs["pos"][: len(places["pos"])] >= source.first
             if not all(map(np.any, is_run.values())):
                 return None
             index = _combinations(places, is_run, old.device)
@@ -180,10 +196,25 @@ class Edit(Opaque):
         heads = network.shape[1]
         sizes = {"head": (heads, heads), "pos": (prompt, total), "key": (prompt, total)}
         axes = [name for name in AXES[self.site] if name in INDEXED]
-        places = {name: indices(name, getattr(self, name), *sizes[name]) for name in axes}
+        places = {name: indices(name, self._numbers(name), *sizes[name]) for name in axes}
         if "key" in places and places["key"].min() > places["pos"].max():
             raise InputError(f"{self} has its key after its pos, which cannot read it. Swap them.")
         return places
+
+    def _numbers(self, axis: str) -> Index:
+        """Return the index along `axis`, with each role replaced by its positions."""
+        given = getattr(self, axis)
+        items = given if isinstance(given, list) else [given]
+        if not any(isinstance(item, str) for item in items):
+            return given
+        if self.roles is None:
+            raise InputError(f"{axis}={given!r} names a role, and needs a task. {WITH_A_TASK}")
+        numbers = []
+        for item in items:
+            if isinstance(item, str):
+                check_choice("role in one of these prompts", item, self.roles)
+            numbers += self.roles[item] if isinstance(item, str) else [item]
+        return numbers
 
     def _places_in(self, source: Source, network: Network, prompt: int) -> Places:
         """Return the indices in the source run, where -1 is that run's own last position."""
@@ -225,9 +256,6 @@ class Edit(Opaque):
             )
 
 
-OTHER_SIZE = "The source run is of a model of another size. Give a run of this model."
-
-
 def _combinations(places: Places, is_run: Places, device: torch.device) -> tuple[Tensor, ...]:
     """Return an index that picks every combination of those `places` that this pass runs."""
     mesh = np.ix_(*(along[is_run[name]] for name, along in places.items()))
@@ -252,7 +280,7 @@ def hooks_of(
 
 @checked
 def ablate(
-    site: str, layer: Any = None, head: Index = None, pos: Index = None, key: Index = None
+    site: str, layer: Any = None, head: Index = None, pos: Position = None, key: Position = None
 ) -> Edit:
     """Make an edit that sets a part of a site's value to zero.
 
@@ -263,7 +291,8 @@ def ablate(
         site: A place in the forward pass, such as "z", "pattern" or "mlp". `run.sites` lists them.
         layer: The layer. It may also be a head as `(layer, head)`, or a list of such heads.
         head: The head, at a site that has heads.
-        pos: The position. In an attention pattern, it is that of the query.
+        pos: The position. In an attention pattern, it is that of the query. In `sc.score_task`,
+            it may be a role, such as "last".
         key: The position that is read, at a site with a value for each attention edge.
 
     Returns:
@@ -281,8 +310,8 @@ def steer(
     site: str,
     layer: Any = None,
     head: Index = None,
-    pos: Index = None,
-    key: Index = None,
+    pos: Position = None,
+    key: Position = None,
     *,
     vector: Any,
 ) -> Edit:
@@ -321,8 +350,8 @@ def edit(
     site: str,
     layer: Any = None,
     head: Index = None,
-    pos: Index = None,
-    key: Index = None,
+    pos: Position = None,
+    key: Position = None,
     *,
     function: Callable[[Tensor], Any],
 ) -> Edit:

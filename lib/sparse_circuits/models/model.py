@@ -99,7 +99,8 @@ class Model(Opaque):
         if self._network is None:
             raise InputError(
                 f"{self.name} (architecture {self._hf.config.model_type!r}) is not on the fast "
-                "path, so only score_task, patch_heads, explained_effect and compare work on it. "
+                "path, so only score_task, patch_heads, explained_effect, compare and "
+                "profile_heads work on it. "
                 f"For the rest, use a model of one of these families: {', '.join(FAMILIES)}."
             )
         return self._network
@@ -201,7 +202,7 @@ class Model(Opaque):
         chosen: Any = every if heads is None else heads
         chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
         if not chosen and not may_be_empty:
-            raise InputError("The list of heads is empty. Give at least one (layer, head).")
+            raise InputError("An empty list is not a head. Give at least one (layer, head).")
         for head in chosen:
             parts = tuple(head) if isinstance(head, Iterable) else ()
             if any(map(np.ndim, parts)) or parts not in every:
@@ -278,9 +279,22 @@ class Model(Opaque):
     @analysis
     def patterns(self, ids: Any) -> Tensor:
         """Return the attention weights [batch, layer, head, query, key]. A closed one is 0."""
-        patterns = Tape()
-        self.network.hidden(self.checked_ids(ids), {"pattern": patterns})
-        return patterns.stack(1)
+        ids, patterns = self.checked_ids(ids), Tape()
+        if self.is_fast:
+            self.network.hidden(ids, {"pattern": patterns})
+            return patterns.stack(1)
+        layers, _ = self.shape
+        found = self._eager(ids, output_attentions=True).attentions or ()
+        if len([pattern for pattern in found if pattern is not None]) != layers:
+            raise InputError(f"{self.name} gives no attention pattern for some of its layers.")
+        return torch.stack(found, 1)
+
+    @functools.cached_property
+    def _eager(self) -> Any:
+        """A view of the transformers model whose attention function returns its weights."""
+        hf = sharing_weights(self._hf)
+        hf.set_attn_implementation("eager")
+        return hf
 
     @analysis
     def generate(

@@ -11,7 +11,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-from ..analyses.story import Trace
+from ..analyses.trace_results import Trace
 from ..analyses.traces import switched, trace
 from ..models.model import Model
 from ..support.atomic import new_folder

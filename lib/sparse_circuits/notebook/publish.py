@@ -19,7 +19,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .. import __version__
-from ..analyses.story import Trace
+from ..analyses.trace_results import Trace
 from ..models.model import Model
 from ..plots import plot
 from ..support import ranks, sets
@@ -40,7 +40,7 @@ DEFINITIONS = {
     "count": "length under the threshold",
     "interval": "widened bootstrap",
     "mean": "fixed reference",
-    "trace": "must hold",
+    "trace": "mean messages",
     "split": "the first prompts are judged",
 }
 # A record of version 1 does not state its definitions, which were these.
@@ -157,7 +157,7 @@ def publish_traces(
     models: Sequence[Mapping[str, Any]],
 ) -> None:
     """Publish a figure of `traces`, with their page to click through as `name`.html."""
-    table = pd.concat(trace.edges.assign(model=trace.model) for trace in traces)
+    table = pd.concat(t.edges.assign(model=t.model, prediction=t.prediction) for t in traces)
     if "off" in table:  # a trace without this column has no attention edge switched off
         table["off"] = table["off"].eq(True)
     headline = {"traces": [trace.summary() for trace in traces]}

@@ -10,12 +10,13 @@ from matplotlib.figure import Figure
 from ..analyses.circuit import Circuit, Graph
 from ..analyses.curves import Comparison, Curve
 from ..analyses.faithfulness import Evaluation, MibScores
+from ..analyses.mechanisms import Mechanism, MechanismTest
 from ..analyses.mediation import Link, Mass
 from ..analyses.patching import Effects
 from ..analyses.patterns import Patterns
 from ..analyses.quality import Quality
 from ..analyses.scores import Scores
-from ..analyses.story import Trace, Traces
+from ..analyses.trace_results import Trace, Traces
 from ..support.checks import checked
 from ..support.errors import InputError, check_choice
 from .curves import draw_comparison, draw_curve, draw_mass, explained_effect_figure, masses_figure
@@ -33,6 +34,7 @@ from .maps import (
     heads_figure,
     relation_figure,
 )
+from .mechanisms import draw_mechanism, mechanism_figure
 from .style import captioned, draw_numbers, panels, styled
 from .traces import draw_trace, sizes_figure, trace_figure
 
@@ -45,6 +47,7 @@ PANELS: dict[Any, tuple[Any, tuple[float, float]]] = {  # how to draw one, and i
     Effects: (draw_effects, (5.4, 4.4)),
     Scores: (draw_scores, (5.2, 3.2)),
     Trace: (draw_trace, (6, 5)),
+    Mechanism | MechanismTest: (draw_mechanism, (8, 5)),
     Link: (draw_link, (9, 4.2)),
     Circuit: (draw_circuit, (10, 7)),
     Graph: (draw_graph, (6, 5)),
@@ -60,11 +63,15 @@ FIGURES: dict[Any, Any] = {  # how to draw a list of them as a whole figure
     Mass: masses_figure,
     Effects: effects_figure,
     Trace: trace_figure,
+    Mechanism | MechanismTest: mechanism_figure,
     Traces: sizes_figure,
     Patterns: heads_figure,
     "output_space": head_statistics_figure,
     "suppression": relation_figure,
 }
+
+
+WITH_LEGEND = Trace | Mechanism | MechanismTest  # even one of these gets a whole figure
 
 
 def _find(drawings: dict[Any, Any], result: Any) -> Any:
@@ -102,7 +109,7 @@ def plot(result: Any, ax: Axes | None = None, *, caption: str = "", **options: A
     panel, whole = _find(PANELS, results[0]), _find(FIGURES, results[0])
     if any((_find(PANELS, r), _find(FIGURES, r)) != (panel, whole) for r in results):
         raise InputError("These results are of different kinds. Plot each kind by itself.")
-    if whole and ax is None and (is_list or not panel or isinstance(result, Trace)):
+    if whole and ax is None and (is_list or not panel or isinstance(result, WITH_LEGEND)):
         return captioned(_called(whole, results, **options).axes[0], caption)
     if not panel or (is_list and ax):
         where = " on one given axes" if ax else ""

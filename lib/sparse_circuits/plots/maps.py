@@ -39,28 +39,20 @@ STATISTICS = {
 }
 
 
-def _position_names(effects: Effects) -> list[str]:
-    """Name each position by its token if all prompts agree on it, and otherwise by its number."""
-    tokens = pd.DataFrame(map(pd.Series, effects.tokens))  # [prompt, position]
-    names = []
-    for position, words in tokens.items():
-        all_agree = words.nunique(dropna=False) == 1
-        names.append(as_label(words[0]) if all_agree else f"#{position}")
-    return names
-
-
 def _table(effects: Effects) -> pd.DataFrame:
     """Return the mean effect over prompts, as the rows and columns of a heat map."""
-    mean = np.nanmean(effects.values, 0)
-    if not effects.tokens:
-        return pd.DataFrame(mean).rename_axis(index="layer", columns="head")
-    names = _position_names(effects)
+    if not effects.roles:
+        return pd.DataFrame(effects.values.mean(0)).rename_axis(index="layer", columns="head")
+
+    # Label each role with a token that has it.
+    examples: dict[str, str] = {}
+    for roles, tokens in zip(effects.roles, effects.tokens, strict=True):
+        examples = dict(zip(roles, tokens, strict=True)) | examples
+    table = effects.by_role().rename(columns=lambda r: as_label(f"{r} “{examples[r].strip()}”"))
     if effects.site != "heads":
-        return pd.DataFrame(mean, columns=names).rename_axis(index="layer")[::-1]
+        return table[::-1]
 
     # A map of heads by position has too many rows, so it keeps those with the largest effects.
-    heads = [f"{layer}.{head}" for layer, head in np.ndindex(mean.shape[:2])]
-    table = pd.DataFrame(mean.reshape(len(heads), -1), heads, names).rename_axis(index="head")
     largest = abs(table.to_numpy()).max(1)
     shown = np.argsort(-largest)[:SHOWN_HEADS]
     return table.iloc[np.sort(shown)[::-1]]

@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -15,9 +15,12 @@ from torch import Tensor
 
 from ..core.metrics import Pair
 from ..models.model import Model
+from ..models.prompts import is_chat
+from ..models.spans import Spans, spans_of, text_spans
 from ..models.tokens import continuation
 from ..support.errors import InputError, TokenizerSplits
 from ..support.texts import tidy
+from .roles import OWN_ROLES
 
 
 class BadRow(InputError):
@@ -151,8 +154,34 @@ def after_year(model: Model, prompt: str, label: Any) -> list[list[int]]:
 SIDES = {"answers": "answer_ids", "wrong_answers": "wrong_answer_ids"}  # as words, and as ids
 
 
-def has_stray_space(prompts: Sequence[str]) -> bool:
+def as_chat(cell: Any) -> list[Any] | None:
+    """Return the messages in a cell, or None. A text table holds them as JSON."""
+    if isinstance(cell, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", cell):
+        try:
+            return list(ast.literal_eval(cell.strip()))
+        except (ValueError, SyntaxError, MemoryError, RecursionError):
+            raise BadRow(f"the chat {cell!r:.60} is not a valid list of messages") from None
+    return as_list(cell) if is_chat(as_list(cell)) and not isinstance(cell, Mapping) else None
+
+
+def own_roles(prompt: Spans, cell: Any) -> dict[str, list[int]]:
+    """Read a row's `roles`: each name has words that occur once in the prompt, or positions."""
+    if isinstance(cell, str):  # a text table holds it in its Python or JSON spelling
+        with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+            cell = ast.literal_eval(cell.strip())
+    if not isinstance(cell, Mapping):
+        raise BadRow(f'its roles are {cell!r:.60}. Write them as {{"subject": "Mary"}}')
+    try:
+        # A Parquet file gives every row every name, with None where the row had none.
+        return {str(name): prompt.positions(at) for name, at in cell.items() if at is not None}
+    except InputError as problem:
+        raise BadRow(f"in its roles, {problem}") from None
+
+
+def has_stray_space(prompts: Sequence[Any]) -> bool:
     """Return whether a prompt ends in a space, or only one of the two starts with one."""
+    if not all(isinstance(prompt, str) and not as_chat(prompt) for prompt in prompts):
+        return False
     clean, corrupt = map(tidy, prompts)
     return " " in (clean[-1], corrupt[-1]) or (clean[0] == " ") != (corrupt[0] == " ")
 
@@ -204,11 +233,9 @@ class RowReader:
             return False
         return "answer_ids" not in row or self.model.pieces(answers)[0].startswith(" ")
 
-    def __call__(self, row: dict[str, Any]) -> Pair:
+    def _texts(self, row: dict[str, Any]) -> list[Spans]:
+        """Return two prompts that are given as text, without any stray spaces around them."""
         model = self.model
-        for side in ("clean", "corrupt"):
-            if not isinstance(row.get(side), str) or not row[side].strip():
-                raise BadRow(f"its {side} prompt is missing or is not text")
         texts = [tidy(row["clean"]), tidy(row["corrupt"])]
         if has_stray_space(texts):  # a leading space is kept only where it looks meant
             texts = [text.lstrip(" ") for text in texts]
@@ -217,7 +244,27 @@ class RowReader:
         bare = [text.rstrip(" ") for text in texts]
         if bare != texts and self._drops_trailing_space(texts[0], row):
             texts = bare
-        clean, corrupt = (model.encode(text, self.bos) for text in texts)
+        return [text_spans(model, text, self.bos) for text in texts]
+
+    def _prompts(self, row: dict[str, Any]) -> list[Spans]:
+        """Return the clean and the corrupt prompt. Both are text, or chats, or token ids."""
+        given = [as_chat(row.get(side)) or row.get(side) for side in ("clean", "corrupt")]
+        if all(isinstance(prompt, str) and prompt.strip() for prompt in given):
+            return self._texts(row)
+        for side, prompt in zip(("clean", "corrupt"), given, strict=True):
+            if not isinstance(prompt, list | tuple | np.ndarray | Tensor):
+                raise BadRow(
+                    f"its {side} prompt is missing, or the two are not both text, chats or ids"
+                )
+        try:
+            return [spans_of(self.model, prompt) for prompt in given]
+        except InputError as problem:
+            raise BadRow(str(problem)) from None
+
+    def __call__(self, row: dict[str, Any]) -> Pair:
+        model, prompts = self.model, self._prompts(row)
+        clean, corrupt = (list(prompt.ids) for prompt in prompts)
+        texts = [prompt.text for prompt in prompts]
         if len(clean) != len(corrupt) or clean == corrupt:
             problem = f"the prompts have unequal lengths, {len(clean)} and {len(corrupt)} tokens"
             raise BadRow(
@@ -229,7 +276,7 @@ class RowReader:
         right, wrong = (tuple(dict.fromkeys(ids)) for ids in sides)
         if both := sorted(set(right) & set(wrong)):
             raise BadRow(f"{shown(model, both)} is an answer and also a wrong answer")
-        read = {
+        read: dict[str, Any] = {
             "clean": texts[0] + continuation(model.tokenizer, lead),
             "corrupt": texts[1] + continuation(model.tokenizer, lead),
             "answers": model.pieces(right),
@@ -237,4 +284,8 @@ class RowReader:
             "answer_ids": list(right),
             "wrong_answer_ids": list(wrong),
         }
+        if "roles" in row:
+            read[OWN_ROLES] = own_roles(prompts[0], row["roles"])
+        if prompts[0].template:
+            read["template_at"] = sorted(prompts[0].template)
         return Pair((*clean, *lead), (*corrupt, *lead), right, wrong, row | read)

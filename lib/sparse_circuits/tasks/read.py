@@ -9,19 +9,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import numpy as np
-import pandas as pd
-
-from ..core.metrics import METRICS, Likelihood, Pair
+from ..core.metrics import METRICS, Pair
 from ..models.model import Model
 from ..support.checks import Count, Whole
 from ..support.errors import InputError, check_choice, refuse_unless, warn
 from ..support.files import DATA, read_data
 from ..support.runtime import analysis, say
 from ..support.tables import MAX_ROWS, Row
-from .answers import BadRow, RowReader, has_stray_space, shown, spell
+from .answers import BadRow, RowReader, has_stray_space
 from .columns import WANTED, check_ids, column_hint, read_rows, unlikely_ids
-from .task import NO_REFERENCE, MetricFunction, Reference, Task, metric_of
+from .task import MetricFunction, Reference, Task, metric_of
 from .templates import corruptions, draw_rows
 
 Item = TypeVar("Item")
@@ -165,7 +162,7 @@ def _with_answers(rows: list[Row], given: set[str], where: str, is_by_year: bool
 
 
 def typed_pair(
-    model: Model, clean: str, corrupt: str | None, answer: str | None, wrong_answer: str | None
+    model: Model, clean: Any, corrupt: Any, answer: Any, wrong_answer: str | None
 ) -> Task:
     """Return a task of one pair. An answer that is not given is its prompt's top token."""
     row: dict[str, Any] = {"clean": clean, "corrupt": corrupt}
@@ -190,40 +187,6 @@ def typed_pair(
         raise InputError(f"This prompt pair cannot be used: {problem}") from None
     digest, reference = model.vocabulary_digest, Reference(lambda _: iter([pair]))
     return Task("typed pair", "Typed Pair", (pair,), "logit-diff", True, digest, reference)
-
-
-def _lone_prompt(model: Model, text: str, answer: str | None, wrong_answer: str | None) -> Pair:
-    """Return a prompt with no twin. It has the tokens that `run` gives it, whatever the answer."""
-    ids = tuple(model.prompt_ids(text))
-    if len(ids) < 2:
-        raise InputError("The prompt is empty. Type some text.")
-    words = [word for word in (answer, wrong_answer) if word]
-    try:
-        spelt = spell(model, text, words)
-        for tokens in spelt:
-            if len(tokens) > 1:
-                raise BadRow(f"the answer {shown(model, tokens)} is {len(tokens)} tokens, not one")
-        if len(spelt) == 2 and spelt[0] == spelt[1]:
-            raise BadRow("its answer is also its wrong answer")
-    except BadRow as problem:
-        raise InputError(f"This prompt cannot be used: {problem}") from None
-    right, wrong = ([*map(tuple, spelt), (), ()])[:2]
-    return Pair(ids, ids, right, wrong, {"clean": text})
-
-
-def lone_prompts(model: Model, texts: Any, answer: str | None, wrong_answer: str | None) -> Task:
-    """Prompts with no twin, which only a trace can use."""
-    if wrong_answer and not answer:
-        raise InputError("A wrong answer needs an answer beside it. Give both, or neither.")
-    texts = list(texts) if isinstance(texts, list | tuple | pd.Series | np.ndarray) else [texts]
-    if wrong := [text for text in texts if not isinstance(text, str)]:
-        raise InputError(
-            f"trace cannot take {wrong[0]!r:.60}. Give a prompt, a list of prompts, or a task from "
-            "load_task."
-        )
-    pairs = tuple(_lone_prompt(model, text, answer, wrong_answer) for text in texts)
-    metric = "logit-diff" if wrong_answer else Likelihood() if answer else "kl"
-    return Task("prompts", "Prompts", pairs, metric, True, model.vocabulary_digest, NO_REFERENCE)
 
 
 def _tokenise(rows: list[Row], where: str, reader: RowReader, skip_invalid: bool) -> list[Pair]:

@@ -13,6 +13,7 @@ from ..core.metrics import METRICS, Metric, Pair
 from ..models.model import Model
 from ..support.checks import Opaque
 from ..support.errors import InputError
+from .roles import roles_of
 
 # A user's own metric. It takes the last logits [vocab] and the pair's row, and returns a number.
 MetricFunction = Callable[[Tensor, dict[str, Any]], Any]
@@ -101,6 +102,11 @@ class Task(Opaque):
     def marks(self) -> frozenset[str]:
         """A short hash of each pair, by which a fit knows the prompts that it has seen."""
         return frozenset(pair.mark for pair in self.pairs)
+
+    @property
+    def roles(self) -> list[list[str]]:
+        """For each pair, a name for each position, such as "answer", "changed" or "last"."""
+        return [roles_of(pair) for pair in self.pairs]
 
     @property
     def identity(self) -> object:

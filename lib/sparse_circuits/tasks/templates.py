@@ -7,6 +7,7 @@ A specification (see `data/tasks/`) has:
 - `variants`: which draw fills each slot in the clean and in the corrupt prompt, and which draws
   are the answers. A slot that a variant leaves out is filled by the draw of its own name. A key
   such as `corrupt, subject swapped` gives another way to corrupt the same prompt.
+- `roles`, in a variant: the task's own names for positions, each with the slot that stands there.
 - `joined`, if true: answers follow the prompt without a space.
 
 A pair is kept only if every drawn word is one token for the model at hand.
@@ -14,10 +15,12 @@ A pair is kept only if every drawn word is one token for the model at hand.
 
 import random
 import string
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..models.model import Model
+from ..models.spans import text_spans
 from ..support.errors import InputError, TokenizerSplits
 
 PATIENCE = 2000  # failed draws in a row, after which no more pairs are thought to exist
@@ -34,18 +37,31 @@ class _Draws:
         return word[int(form)] if form else word
 
 
-def _fill(template: str, slots: dict[str, str], draws: _Draws, model: Model) -> str | None:
-    """Return the filled template, or None if a drawn word is not exactly one token in it."""
-    text, spans = "", []
+class Filled(NamedTuple):
+    """A template with words in its slots."""
+
+    text: str
+    positions: dict[str, list[int]]  # of each slot's tokens, counted from the end
+
+
+def _fill(template: str, slots: dict[str, str], draws: _Draws, model: Model) -> Filled | None:
+    """Fill a template. Return None if a drawn word is not exactly one token in it."""
+    text, drawn = "", []
     for literal, slot, _, _ in string.Formatter().parse(template):
         text += literal
         if slot:
             word = draws[slots.get(slot, slot)]
-            spans.append((word, len(text) + len(word)))
             text += word
-    encoded = model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    tokens = {(text[start:end].strip(), end) for start, end in encoded["offset_mapping"]}
-    return text if tokens.issuperset(spans) else None
+            drawn.append((slot, word, len(text)))
+
+    spans = text_spans(model, text, bos=False).spans
+    tokens = {(text[a:b].strip(), b): at - len(spans) for at, (a, b) in enumerate(spans)}
+    positions = defaultdict(list)
+    for slot, word, end in drawn:
+        if (word, end) not in tokens:
+            return None
+        positions[slot].append(tokens[word, end])
+    return Filled(text, positions)
 
 
 def corruptions(spec: dict[str, Any]) -> list[str]:
@@ -63,14 +79,15 @@ def draw_rows(
         draws = _Draws(spec["words"], rng)
         if corruption:
             variant = variant | {"corrupt": variant[f"corrupt, {corruption}"]}
-        row: dict[str, Any] = {
-            side: _fill(template, variant.get(side, {}), draws, model)
-            for side in ("clean", "corrupt")
-        }
+        filled = _fill(template, variant.get("clean", {}), draws, model)
+        twin = _fill(template, variant.get("corrupt", {}), draws, model)
+        if filled is None or twin is None or filled.text in seen:
+            continue
+        row: dict[str, Any] = {"clean": filled.text, "corrupt": twin.text}
         if "label" in variant:
             row["label"] = draws[variant["label"]]
-        if None in row.values() or row["clean"] in seen:
-            continue
+        if "roles" in variant:
+            row["roles"] = {role: filled.positions[s] for role, s in variant["roles"].items()}
         clean, space = model.encode(row["clean"]), "" if spec.get("joined") else " "
         fits = len(clean) == len(model.encode(row["corrupt"]))
         for side in {"answers", "wrong_answers"} & variant.keys():

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..analyses.quality import measure
-from ..analyses.scores import score_task
+from ..analyses.score_task import score_task
 from ..models.adapter import CARD, Adapter, load_adapter, read_card, save_adapter, trained_length
 from ..models.identity import weights_hash
 from ..models.model import Model

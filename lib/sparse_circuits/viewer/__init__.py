@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..analyses.reasons import MOST_READ
-from ..analyses.story import Trace, Traces
+from ..analyses.trace_results import Trace, Traces
+from ..core.links import MOST_REMOVED
 from ..plots import plot
 from ..support.checks import PathLike, checked
 from ..support.errors import InputError
@@ -62,7 +62,7 @@ def _panel(trace: Trace, heads: set[tuple[int, int]]) -> dict[str, Any]:
         **{name: getattr(trace, name) for name in (*words, *flags)},
         **{name: _number(getattr(trace, name)) for name in numbers},
         "layers": layers,
-        "most_read": MOST_READ,
+        "most_read": MOST_REMOVED,
         "edges": edges,
         "links": links.to_dict("list"),
         "top": {

@@ -10,16 +10,11 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from by_hand import PLACE, logits_by_hand, traced
-from sparse_circuits.analyses.messages import AttentionEdges, TraceRecorder
+from by_hand import PLACE, ByHand, traced
+from sparse_circuits.analyses.tracer import AttentionEdgeRecorder
 from sparse_circuits.cli import main
 
 ANTONYM = 'The opposite of "large" is "', 'The opposite of "hot" is "', "small", "cold"
-
-
-def metric_by_hand(model, pair, live, ablation="corrupt"):
-    logits = logits_by_hand(model, pair, live, ablation)
-    return (logits[pair.answers[0]] - logits[pair.wrong_answers[0]]).item()
 
 
 @pytest.mark.parametrize("gate", [None, "budget"])
@@ -31,29 +26,31 @@ def test_a_trace_explains_what_plain_hooks_say(family, gate):
         none = np.zeros((*model.shape, len(pair.clean), len(pair.clean)), bool)
         live = none.copy()
         live[*trace.edges[PLACE].to_numpy().T] = True
-        m_0, m, m_all = (metric_by_hand(model, pair, x, ablation) for x in (none, live, ~none))
+        by_hand = ByHand.of(model, trace)
+        m_0, m, m_all = (by_hand.logit_diff(pair, x) for x in (none, live, ~none))
         assert trace.explained == pytest.approx((m - m_0) / (m_all - m_0), abs=1e-4)
         assert abs(trace.explained - 1) <= 0.1 + 1e-5
         assert len(trace) < np.tril(~none).sum()
-        rest = metric_by_hand(model, pair, ~live, ablation)
+        rest = by_hand.logit_diff(pair, ~live)
         assert trace.without == pytest.approx((rest - m_0) / (m_all - m_0), abs=1e-4)
         patterns = model.patterns(pair.clean)[0].numpy()
         assert (trace.edges["open"] == (patterns[*trace.edges[PLACE].to_numpy().T] != 0)).all()
 
 
-@pytest.mark.parametrize("ablation", ["corrupt", "zero"])
+@pytest.mark.parametrize("bos", [True, False])
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
 @torch.no_grad()
-def test_keeping_a_heads_attention_edges_keeps_the_head(family, ablation):
-    model = tiny.load(family)
-    task, heads = tiny.task(model)[0], [(0, 1), (1, 0), (1, 3), (2, 2)]
-    messages = AttentionEdges(TraceRecorder(model, task, ablation), task.pairs[0])
-    places = messages.places(np.arange(len(messages.edges)))
+def test_keeping_a_heads_attention_edges_keeps_the_head(family, bos):
+    model, ablation = tiny.load(family), "corrupt"
+    row = tiny.RECORDS[0] | {"clean": " Mary went to", "corrupt": " John went to"}
+    task, heads = sc.load_task([row], model, bos=bos), [(0, 1), (1, 0), (1, 3), (2, 2)]
+    (messages,) = AttentionEdgeRecorder(model, task).parts(task.pairs)
+    places = messages.places(np.arange(len(messages)))
     kept = np.flatnonzero([tuple(place[:2]) in heads for place in places])
-    expected = sc.evaluate_circuit(model, task, heads, ablation=ablation).metric
+    expected = sc.evaluate_circuit(model, task, heads, ablation=ablation, force=True).metric
     assert messages.metrics([kept])[0, 0] == pytest.approx(expected)
     assert messages.none == pytest.approx(
-        sc.evaluate_circuit(model, task, [], ablation=ablation).metric
+        sc.evaluate_circuit(model, task, [], ablation=ablation, force=True).metric
     )
 
 
@@ -63,7 +60,7 @@ def test_a_gated_head_is_kept_with_the_gates_that_neither_prompt_opens():
     every = pd.DataFrame(np.ndindex(*model.shape, task.length, task.length), columns=PLACE)
     edges = every[[place in heads for place in zip(every["layer"], every["head"], strict=True)]]
     found = sc.trace(model, task, edges=edges).metrics["trace"]
-    assert found == pytest.approx(sc.evaluate_circuit(model, task, heads).metric)
+    assert found == pytest.approx(sc.evaluate_circuit(model, task, heads, force=True).metric)
 
 
 def test_a_planted_mechanism_is_read():

@@ -1,0 +1,84 @@
+"""What a set of attention edges has to achieve, in order to count as the trace of a prediction.
+
+Let m be a metric of the prediction with only that set live, m_0 with none, and m_all with all. The
+metric is a task's own, or an answer's log probability, or minus the KL divergence from the whole
+model's prediction.
+
+1. The set *explains* (m - m_0) / (m_all - m_0). That must be within `1 - threshold` of 1.
+2. With a `tolerance`, m must also be within that much of m_all. This matters where m_0 is many nats
+   away, since a tenth of that distance is still a very different prediction.
+3. If the metric is the KL divergence, the set must also keep the whole model's top token.
+4. A *restoration* makes a random share of the other attention edges live too. There, twice the
+   margins of 1 and 2 are allowed, and 3 does not apply.
+
+The set's *stability* is the lowest value of 1 - |1 - explained|, over eight restorations that the
+search for it never saw.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .attention_edges import AttentionEdges
+from .search import Search, draws
+
+SEARCHING, JUDGING = 0, 1  # two streams of random numbers for each seed, which never meet
+JUDGING_ROUNDS = 2  # of four restorations each
+ROUNDING = 1e-6  # the margin that is left even at a threshold of 1
+SAFE_LEAD = 0.25  # in logits
+
+
+def lead_misfit(logits: Tensor, token: int) -> Tensor:
+    """Return for each run a number that is at most 1 exactly where `token` is the top one.
+
+    It falls to 0 where the token leads by `SAFE_LEAD`. Once the token trails by as much, it rises
+    more slowly, by 1 for each logit.
+    """
+    rivals = logits.index_fill(1, logits.new_tensor([token], dtype=torch.long), -torch.inf)
+    behind = rivals.amax(-1) - logits[:, token]
+    return 1 + behind + (1 / SAFE_LEAD - 1) * behind.clamp(max=SAFE_LEAD)
+
+
+class Goal:
+    """The rules above, for one prompt's `edges`. `keeps_top` turns rule 3 on."""
+
+    def __init__(
+        self,
+        edges: AttentionEdges,
+        threshold: float = 0.9,
+        tolerance: float | None = None,
+        keeps_top: bool = False,
+    ) -> None:
+        self.edges, self.keeps_top = edges, keeps_top
+        self.gain = edges.all - edges.none
+        self.logits = edges.network.unembed(edges.prompt.state)  # [vocab], of the whole model
+        self.margin = (1 - threshold + ROUNDING) * abs(self.gain)  # in the metric's units
+        if tolerance is not None:
+            self.margin = min(self.margin, tolerance)
+
+    def explained(self, states: Tensor) -> Tensor:
+        """Return what each run explains, given their last states [1, run, width]."""
+        return (self.edges.judge.score(states)[0] - self.edges.none) / self.gain
+
+    def misfit(self, states: Tensor, is_alone: Tensor) -> Tensor:
+        """Return each run's distance from the whole model, where 1 is the most that is allowed."""
+        judge, margins = self.edges.judge, torch.where(is_alone, self.margin, 2 * self.margin)
+        if not self.keeps_top:
+            return (judge.score(states)[0] - self.edges.all).abs() / margins
+
+        logits = self.edges.network.unembed(states[0])  # once, for both rules
+        misfit = -judge.metric.score(judge.pairs[0], logits, self.logits) / margins
+        # Count the top token's lead only if another token overtakes it. The race may be close in
+        # the whole model too, and a part of the model cannot be asked to make it clearer.
+        lead = lead_misfit(logits, int(self.logits.argmax()))
+        return torch.where(is_alone & (lead > 1), misfit.maximum(lead), misfit)
+
+    def search(self, seed: int) -> np.ndarray:
+        """Return a small set that meets this goal."""
+        return Search(self.edges, self.misfit, np.random.default_rng([seed, SEARCHING])).run()
+
+    def stability(self, live: np.ndarray, seed: int) -> float:
+        """Return the stability of the set `live`."""
+        unseen = draws(np.random.default_rng([seed, JUDGING]), JUDGING_ROUNDS)
+        explained = self.explained(self.edges.states([live] * len(unseen), unseen))
+        return float(1 - (1 - explained).abs().max())
