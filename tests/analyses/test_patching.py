@@ -109,7 +109,9 @@ def test_a_prompt_does_not_depend_on_its_batch(gate, monkeypatch):
     model = tiny.load("llama", gate)
     task = tiny.task(model)
     effects, curve, scores = (
-        f(model, task, force=True) for f in (sc.patch_heads, sc.explained_effect, sc.score_task)
+        sc.patch_heads(model, task),
+        sc.explained_effect(model, task, force=True),
+        sc.score_task(model, task),
     )
     monkeypatch.setattr(runtime, "batch_size", lambda *_: 3)
     for index in range(len(task)):

@@ -1,8 +1,9 @@
 """Running one prompt with only some of its attention edges live.
 
 An *attention edge* is one query position reading one key position through one head. A head's output
-is a sum of *messages*, one for each attention edge, plus a constant *anchor*. `references.py`
-defines those, and finds each attention edge's *mean message* on other versions of the prompt.
+is a sum of *messages*, one for each attention edge, plus a constant *anchor*. In a dense model, the
+anchor is the first token's value, and messages carry each value's difference from it.
+`references.py` says why, and finds each attention edge's *mean message* on other versions of the prompt.
 
 1. A *mask* has a number for each attention edge: 1 if it is *live*, and 0 if it is not.
 2. A live attention edge sends the message that the run itself computes, with that run's own weight
@@ -12,8 +13,11 @@ defines those, and finds each attention edge's *mean message* on other versions 
 4. A row at which no attention edge is live receives only constants, and so is the same in every
    run. Its keys and values are kept from the run with nothing live, and it is not run again.
 
-A mask may also lie between 0 and 1, so a metric has a gradient for it. In a sparse model, that
-gradient treats the gates as soft, and so also sees effects that work by opening an attention edge.
+A *sparse* model has gates, which *close* most attention edges by setting their weights to
+0. That is the model's doing, where the mask is ours: a live attention edge may be open or closed.
+
+A mask may also lie between 0 and 1, so a metric has a gradient for it. That gradient treats each
+gate as a sigmoid, and so also sees effects that work by opening a closed attention edge.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -64,16 +68,18 @@ class AttentionEdges(Parts):
             could_matter |= prompt.run.layout.visible
         could_matter[-1, :, :-1] = False  # after the last layer, only the last position is read
         if prompt.is_dense and prompt.start > 0:
-            could_matter[..., 0] = False  # the first token's value is the anchor: it sends nothing
+            # The first token is never varied, so its value equals the anchor, and it sends nothing.
+            could_matter[..., 0] = False
         self.candidates = could_matter.flatten().nonzero()[:, 0]  # as indices into a flat mask
         self.switched_off = self.candidates[:0]  # no set and no restoration makes these live
 
-        # Each layer's keys and values for the positions that a run leaves out (steps 3 and 4).
-        # The whole model's serve for one run of every row, with nothing live, which gives the rest.
+        # `unrun` holds each layer's keys and values for the positions that a run leaves out. We set
+        # it twice. First it takes the whole model's, which are right before the first row (step 3).
         self.unrun: Mapping[int, Projections] = {
             layer: inputs._replace(v=inputs.v - prompt.anchors[layer])
             for layer, inputs in prompt.run.values["projections"].items()
         }
+        # That is enough to run every row with nothing live, which gives those of the rows (step 4).
         with_nothing, nothing = Tape(), self.masks([np.arange(0)], self.all_rows)
         states = self.masked(nothing, self.all_rows, {"projections": with_nothing})
         self.unrun = with_nothing

@@ -1,6 +1,9 @@
 """What a set of attention edges has to achieve, in order to count as the trace of a prediction.
 
-Let m be a metric of the prediction with only that set live, m_0 with none, and m_all with all. The
+An *attention edge* is one query-key pair of one head. One that is *live* works as usual, and any
+other sends what it sends on average on other versions of the prompt.
+
+Let m be a metric of the prediction with only the set live, m_0 with none, and m_all with all. The
 metric is a task's own, or an answer's log probability, or minus the KL divergence from the whole
 model's prediction.
 
@@ -8,8 +11,8 @@ model's prediction.
 2. With a `tolerance`, m must also be within that much of m_all. This matters where m_0 is many nats
    away, since a tenth of that distance is still a very different prediction.
 3. If the metric is the KL divergence, the set must also keep the whole model's top token.
-4. A *restoration* makes a random share of the other attention edges live too. There, twice the
-   margins of 1 and 2 are allowed, and 3 does not apply.
+4. A *restoration* makes a random 10% to 70% of the other attention edges live too. Such a mixture
+   is noisy, so there the margins of rules 1 and 2 are doubled, and rule 3 does not apply.
 
 The set's *stability* is the lowest value of 1 - |1 - explained|, over eight restorations that the
 search for it never saw.
@@ -31,8 +34,8 @@ SAFE_LEAD = 0.25  # in logits
 def lead_misfit(logits: Tensor, token: int) -> Tensor:
     """Return for each run a number that is at most 1 exactly where `token` is the top one.
 
-    It falls to 0 where the token leads by `SAFE_LEAD`. Once the token trails by as much, it rises
-    more slowly, by 1 for each logit.
+    Near a tie it is steep, so that a search feels a close race: it goes from 0 to 2 as the token
+    goes from leading by `SAFE_LEAD` to trailing by as much. Beyond, it rises by 1 for each logit.
     """
     rivals = logits.index_fill(1, logits.new_tensor([token], dtype=torch.long), -torch.inf)
     behind = rivals.amax(-1) - logits[:, token]

@@ -4,7 +4,8 @@ A *trace* is a small set of attention edges, each one position reading another t
 that is enough for a prediction.
 
 1. Run the prompt with only the trace live. Note each attention edge's weight, and the value that it
-   reads. In a dense model, that value is counted from the first token's.
+   reads. In an ordinary, dense model, the run has subtracted the first token's value from it, so
+   that a constant which all values share plays no part.
 2. Remove one attention edge from the trace, run again, and note the same numbers.
 3. If the weight of one in a later layer changes by over 30%, they have a *why* link: the first
    decides where the second looks. If its value changes by over 40%, they have a *what* link: the
@@ -26,7 +27,9 @@ from .sweep import Sets
 
 LEAST_CHANGE = {"why": 0.3, "what": 0.4}  # each kind of link, and the change that makes one
 MOST_REMOVED = 200  # only a trace's first so many attention edges are removed in turn
-RUNS_AT_ONCE = 16  # so few that the queries of a batch lie close together
+# Removals are sorted by position, and a batch skips all positions before its first. Small batches
+# can skip more.
+RUNS_AT_ONCE = 16
 
 
 class Observed(NamedTuple):
@@ -66,7 +69,8 @@ def removals(edges: AttentionEdges, live: np.ndarray) -> Removals:
         after = _observe(around_trace, live, [np.delete(live, s) for s in sources], later_rows)
         states[:, sources] = after.states
 
-        # Step 3. A target that is closed carries nothing, and so has no what link.
+        # Step 3. A sparse model may give a target a weight of exactly 0. That one carries nothing,
+        # and so has no what link.
         why = _share((after.weights - before.weights).abs().nan_to_num(), before.weights.abs())
         moved = (after.values - before.values).norm(dim=-1)
         what = _share(moved, before.values.norm(dim=-1)) * (before.weights != 0)

@@ -19,7 +19,9 @@ from .references import Prompt
 from .sites import Sites
 
 LEAST_LOSS = 0.25  # of the probability, for a step
-POSITIONS_AT_ONCE = 4  # more would make larger products, but would run more positions in vain
+# Larger matrices multiply faster. But every run of a batch starts at the batch's first position,
+# which wastes work on runs whose own position is later.
+POSITIONS_AT_ONCE = 4
 BYTES_PER_STREAM_ENTRY = 100  # a rough bound on the memory of one run, for choosing a batch size
 
 
@@ -50,16 +52,18 @@ def _states_without(prompt: Prompt, batch: slice) -> Tensor:
 
     def after_earlier(layer: int, fresh: Projections) -> Projections:
         """Put the prompt's own keys and values before those of the positions that are run."""
-        recorded = prompt.run.values["projections"][layer]  # [1, 1, pos, ...]
+        # It is [1 run, 1 prompt, pos, ...]. All runs share it, so the first axis is dropped.
+        recorded = prompt.run.values["projections"][layer]
         return fresh.after(recorded.at((0, slice(None), slice(first))))
 
     # The runs go up the layers together, and each joins the batch just after its own MLP.
-    resid = after_layer.new_zeros(0, 1, layout.queries.shape[1], network.width)
+    positions = len(prompt.ids) - first
+    resid = after_layer.new_zeros(0, 1, positions, network.width)  # no runs yet
     for layer, block in enumerate(network.blocks):
         if len(resid):
             at = Sites({"projections": [after_earlier]}, layer)
             resid = block.forward(resid, layout, rotations[layer], at)
         joining = after_layer[layer, batch.start :].repeat(len(own_row), 1, 1, 1)
         joining[own_row, 0, own_row] += changes[layer]
-        resid = torch.cat([resid, joining])  # [run, 1, pos, width]
+        resid = torch.cat([resid, joining])  # [run, 1 prompt, pos, width]
     return network.final_norm(resid[:, 0, -1]).unflatten(0, changes.shape[:2])

@@ -1,11 +1,13 @@
 """What a head does on ordinary text, read from its attention patterns.
 
-1. A head *reads* along an attention edge if that is open, or in a dense model, if its weight is
-   over 0.2. Reads of the first position do not count, since heads rest there.
+1. A *read* is a query-key pair with an attention weight over 0.2. In a sparse model, where most
+   weights are exactly 0, any other weight makes a read. Reads of the first position do not count,
+   since heads put attention there that they have no use for.
 2. Each read is checked against four plain rules. The key may be the query *itself*, the *previous*
    token, an earlier *duplicate* of the query's token, or the token after such a duplicate, which
    is what an *induction* head reads.
-3. A head is named after a rule if over half of its reads fit it.
+
+A read may fit several rules. The caller pools the reads of many texts, and names the heads.
 """
 
 from typing import NamedTuple

@@ -49,11 +49,15 @@ class Readout:
         self.unembedding, state = self.network.unembedding[:vocab], prompt.state
         rivals = self.unembedding[list(wrong_answers)] if wrong_answers else self.unembedding
         direction = self.unembedding[list(answers)].to(state).mean(0) - rivals.to(state).mean(0)
+        # A state is the output of the final norm, and `background` holds the references' means.
         total = state - prompt.background.states.mean(0) if of_difference else state
         self.direction = direction / (total @ direction)  # [width]
 
     def normalised(self, written: Tensor) -> Tensor:
-        """Step 2: put vectors [..., width] through the final norm, at the prompt's own scale."""
+        """Step 2: put vectors [..., width] through the final norm, at the prompt's own scale.
+
+        The scale is what the norm multiplies by: one over the root mean square of its input.
+        """
         norm, scale = self.network.final_norm, self.prompt.recorded("final_scale")[0, -1]
         return gain(norm) * scale * centre(norm, written)
 
@@ -83,6 +87,7 @@ class Readout:
             here = (layer == current) & (query == len(prompt.ids) - 1)
             h, k = head[here], key[here]
             own = prompt.weights[current, h, -1, k, None] * prompt.values[current, h, k]
+            # The mean value is already weighted by attention, so this product is the mean message.
             mean = means.weights[current, h, -1, k, None] * means.values[current, h, k]
 
             # Give each a z that is 0 but for its own head, and put that through the output matrix.

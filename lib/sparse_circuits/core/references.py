@@ -1,8 +1,10 @@
 """What an attention edge sends when it is switched off: its mean message on reference prompts.
 
 An *attention edge* is one query position q reading one key position k through one head. It sends
-the *message* P[q, k] * u[k], where P is its attention weight. In a sparse model, u is the value v.
-In a dense model a head's weights sum to 1, so its output can be written as
+the *message* P[q, k] * u[k], where P is its attention weight.
+
+A *sparse* model has gates that *close* most attention edges, by setting P to 0 after the softmax.
+There, u is the value v. In an ordinary, *dense* model a head's weights sum to 1, so its output is
 
     v[0] + sum over k of P[q, k] * (v[k] - v[0]).
 
@@ -12,7 +14,8 @@ share, such as a bias, is then a part of the anchor and of no message.
 The *references* are copies of a prompt in which some tokens were replaced. From their runs:
 
 1. An attention edge's *mean weight* is the mean of its P. If it is closed (P = 0) in at least half
-   of the references, its mean weight is 0.
+   of the references, we take 0 instead. It then usually sends nothing, and without this rule nearly
+   every attention edge of a sparse model would send a little.
 2. A key's *mean value* in a head is the mean of its u over references and queries, weighted by P.
 3. An attention edge's *mean message* is its mean weight times its key's mean value.
 
@@ -93,6 +96,8 @@ class Prompt:
             last_neurons = Tape()
             keeping: Hooks = {"neurons": lambda layer, x: last_neurons(layer, x[:, 0, -1].sum(0))}
             resid = network.embed(references[batch, None, self.start :], self.run.layout.queries)
+            # This reuses the keys and values before `start`. Of the neurons, which are many, only
+            # the last position's sum is kept.
             states = self.run.again(resid, seen, keeping)
 
             for layer, pattern in seen["pattern"].items():

@@ -45,7 +45,9 @@ FIRST_SHARE = 1 / 4  # of all attention edges, which are live at first
 LEARNING_RATE = 1.0
 LAST_RATE = 0.1  # the rate falls over the second half of the updates, to this share
 MEAN_DECAY, SQUARE_DECAY = 0.7, 0.95  # Adam's two betas
-RESTLESS = 0.25  # a gradient of either sign raises a score by this share, since that edge matters
+# An attention edge with a large gradient of either sign changes the result, and a restoration that
+# happens to include it may fail. So this share of the gradient's size is added in its favour.
+RESTLESS = 0.25
 CEILING = 3.0  # no score is further above the cut, so that it can still fall below
 RESIZE_RATE, LAST_RESIZE_RATE = 0.4, 0.05  # log k moves by this much times log(misfit / AIM),
 FASTEST_SHRINK, FASTEST_GROWTH = -1.0, 0.5  # with that logarithm kept between these two
@@ -56,7 +58,7 @@ FIRST_CUT = 8  # it first tries to cut one attention edge in this many
 # Step 3.
 FEWEST_PASSES, MOST_PASSES = 5, 12  # pairs of rounds that must pass in a row
 EDGES_PER_PASS = 8  # a larger set has more rare ways to fail, and so needs more passes
-LEAST_ADDED = 50  # a repair adds at least one attention edge for every so many in the set
+EDGES_PER_ADDED = 50  # a repair adds at least one attention edge for every 50 in the set
 REPAIR_SIZES = (1, 2, 4, 8)  # multiples of that least number, which one repair tries
 FAILURES_PER_DOUBLING = 3  # once failures outnumber the effort, repairs grow, so that it ends
 
@@ -113,7 +115,8 @@ class Search:
     def learn(self, most: int | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Step 1. Yield each update's live set and its misfits, first alone and then restored.
 
-        With `most`, the set is brought down to that size by halfway, whether it fits or not.
+        `most` serves a control that must not use more attention edges than a real trace. With it,
+        k ignores the misfit. It falls geometrically to `most` by halfway, and stays there.
         """
         count = len(self.edges)
         strength = abs(self.edges.integrated_gradients(np.arange(count), FIRST_POINTS))
@@ -183,7 +186,7 @@ class Search:
 
             passes, failures = 0, failures + 1
             haste = 2 ** (max(0, failures - self.effort) // FAILURES_PER_DOUBLING)
-            fewest = haste * max(1, len(live) // LEAST_ADDED)
+            fewest = haste * max(1, len(live) // EDGES_PER_ADDED)
             live = self._repaired(live, restorations[misfits.argmax()], fewest)
         return live
 
