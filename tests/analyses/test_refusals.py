@@ -238,21 +238,38 @@ def valid_calls():
     }
 
 
+# The few of those values that do mean something for a parameter. Any default does too.
+TWO_HEADS = repr(np.zeros((2, 2)))
+MEANINGFUL = {
+    "cache": ["''", "'?'"],
+    "circuit": ["[]", TWO_HEADS],
+    "corruption": ["''"],
+    "edits": ["[]"],
+    "heads": ["None", TWO_HEADS],
+    "prompt": ["''", "'?'"],
+    "tolerance": ["None", "1.5", repr(10**30)],
+    "traces": ["[]", "[None]"],
+}
+BUT_NOT = {("trace", "prompt", "''"), ("view", "traces", "[]"), ("view", "traces", "[None]")}
+BUT_NOT |= {("mib_scores", "circuit", value) for value in MEANINGFUL["circuit"]}
+
+
 @pytest.mark.parametrize("name", valid_calls())
-def test_a_bad_argument_works_or_is_refused(name, tmp_path, monkeypatch):
+def test_every_bad_argument_is_refused(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # some of these are valid names of a cache
-    function, raw = getattr(sc, name), []
-    parameters = list(inspect.signature(function).parameters)
-    for parameter in (each for each in parameters if each != "force"):
+    function = getattr(sc, name)
+    parameters = inspect.signature(function).parameters
+    for parameter in parameters.keys() - {"force"}:
+        valid = [repr(parameters[parameter].default), *MEANINGFUL.get(parameter, [])]
         for value in BAD:
             given = dict(zip(parameters, valid_calls()[name], strict=False)) | {parameter: value}
-            try:
-                function(given.pop(parameters[0]), **given)
-            except sc.InputError:
-                continue
-            except Exception as error:
-                raw.append(f"{parameter}={value!r}: {error!r:.80}")
-    assert raw == []
+            given |= {"force": True} if "force" in parameters else {}
+            first = given.pop(next(iter(parameters)))
+            if repr(value) not in valid or (name, parameter, repr(value)) in BUT_NOT:
+                with pytest.raises(sc.InputError):
+                    function(first, **given)
+            elif parameter != "cache":  # which has tests of its own
+                assert function(first, **given) is not None
 
 
 def test_a_corrupt_prompt_that_keeps_the_answer_has_nothing_to_explain(gpt2):

@@ -3,7 +3,8 @@
 An *attention edge* is one query position reading one key position through one head. A head's output
 is a sum of *messages*, one for each attention edge, plus a constant *anchor*. In a dense model, the
 anchor is the first token's value, and messages carry each value's difference from it.
-`references.py` says why, and finds each attention edge's *mean message* on other versions of the prompt.
+`references.py` says why. It also finds each attention edge's *mean message* on other versions of
+the prompt.
 
 1. A *mask* has a number for each attention edge: 1 if it is *live*, and 0 if it is not.
 2. A live attention edge sends the message that the run itself computes, with that run's own weight
