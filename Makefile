@@ -9,11 +9,12 @@ export DENO_NO_UPDATE_CHECK := 1
 
 run: $(READY)  ## one trace, then the three figures on small settings, into runs/quick/
 	$(BIN)/sparse-circuits trace sparse-gpt2 gpt2 --out runs/quick \
-		--prompt 'When Mary and John went to the store, John gave a drink to'
+		--clean 'When Mary and John went to the store, John gave a drink to' --answer Mary \
+		--corrupt 'When Mary and John went to the store, Mary gave a drink to' --wrong-answer John
 	$(BIN)/sparse-circuits figures --preset quick
 
 figures: $(READY)  ## the published figures, into figures/
-	$(BIN)/sparse-circuits figures explained_effect rankings cumulative_mass head_statistics mechanism gallery circuits addition robustness --preset full
+	$(BIN)/sparse-circuits figures explained_effect rankings cumulative_mass head_statistics mechanism chat gallery circuits addition robustness --preset full
 	$(BIN)/python tools/tables.py
 
 verify: $(READY)  ## check the committed numbers, and compute a sample of them afresh
@@ -44,6 +45,7 @@ bench: $(READY)  ## timings, into benchmarks/results/; run it on an idle machine
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/tracing.py
+	$(BIN)/python benchmarks/trace_sizes.py gpt2 sparse-gpt2
 	$(BIN)/python benchmarks/tokens.py
 	$(BIN)/python tools/tables.py
 

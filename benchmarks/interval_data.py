@@ -17,8 +17,6 @@ from timing import RESULTS
 PROMPTS, GRID, CACHE = 128, 32, "runs/cache"
 TASKS = ["greater-than", "ioi"]
 MASS_POINTS = 160  # of each curve, on a geometric grid, which keeps the file small
-# Traces are slow, and the `mechanism` figure already has those of each task's first 32 prompts.
-TRACED = {"greater-than": slice(32, 64), "ioi": slice(32, PROMPTS)}
 
 dense = sc.load_model("gpt2", precision="exact")
 models = {"dense": dense, "sparse": sc.load_model("sparse-gpt2", base=dense)}
@@ -44,12 +42,7 @@ def mass(model: Model, task: Task) -> Arrays:
     return found
 
 
-def traces(model: Model, task: Task) -> Arrays:
-    prompts = task[TRACED[task.name]].to_frame()["clean"]
-    return {"sizes": sc.trace(model, prompts, cache=CACHE).sizes}
-
-
-for part in (heads, mass, traces):
+for part in (heads, mass):
     if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
         tensors = {
             f"{name}/{side}/{key}": torch.tensor(values, dtype=torch.float32)

@@ -2,12 +2,11 @@
 
 The 128 prompts of each task, from `interval_data.py`, stand for all prompts. Each trial draws some
 of them with replacement, and asks whether its interval holds the value of all 128. A plain
-percentile bootstrap of the first crossing, on the same draws, is the yardstick for width. The
-`mechanism` figure gives the first trace sizes. Greater Than and ordinary text have only 64 each.
+percentile bootstrap of the first crossing, on the same draws, is the yardstick for width.
+Trace sizes are those of the 32 whole prompts of `trace_sizes.py`.
 """
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,6 @@ from timing import RESULTS
 
 TRIALS, SEED, SIZES = 1000, 0, (FEWEST_PROMPTS, 32)
 SIDES = ("dense", "sparse")
-TASKS = {"Greater Than": "greater-than", "IOI": "ioi"}  # by their titles
 Estimate = Callable[[np.ndarray], tuple[float, float, float]]  # prompts -> value, low and high
 Panel = tuple[str, str, int, Estimate, Estimate]  # kind, name, prompts, ours, the plain one
 
@@ -72,15 +70,11 @@ def panels() -> Iterator[Panel]:
             curves = [tuple(data[f"{task}/{s}/{name}/{k}"] for k in ("x", "sums")) for s in SIDES]
             unit = "heads" if part == "heads" else name.removeprefix("mass, ")
             yield kind, f"{task}, {name}", len(curves[0][1]), *curve_estimates(unit, curves)
-    sizes = pd.read_csv(Path(__file__).parents[1] / "figures" / "mechanism.csv")
-    further = stored("traces")
-    for task, rows in sizes.groupby("task", sort=False):
-        first = (own["size"] for _, own in rows.groupby("model", sort=False))
-        rest = (further.get(f"{TASKS.get(task)}/{side}/sizes", []) for side in SIDES)
-        logs = np.log([np.append(*both) for both in zip(first, rest, strict=True)])
-        dense, sparse = logs[:, np.isfinite(logs).all(0)]
-        for name, values in (("dense", dense), ("sparse", sparse), ("ratio", dense - sparse)):
-            yield "trace sizes", f"{task}, {name}", len(values), *size_estimates(values)
+    traces = pd.read_csv(RESULTS / "trace_sizes.csv").query("varied == 'whole prompt' and size > 0")
+    sizes = traces.pivot_table("size", "prompt", "model")[["gpt2", "sparse-gpt2"]].dropna()
+    dense, sparse = np.log(sizes.to_numpy().T)
+    for name, values in (("dense", dense), ("sparse", sparse), ("ratio", dense - sparse)):
+        yield "trace sizes", f"Ordinary text, {name}", len(values), *size_estimates(values)
 
 
 def trials(estimate: Estimate, prompts: int, size: int) -> dict[str, float]:

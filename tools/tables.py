@@ -108,22 +108,43 @@ def mib() -> Rows:
         yield [name, *(f"{side[score]:.2f}" for score in ("CPR", "CMD") for side in both)]
 
 
-def traces() -> Rows:
-    yield ["prompts", "size", "stable", "median share of the MLPs", "nothing smaller held"]
-    headline = _headline("mechanism")
-    holding = headline["holding"]
-    for row, dense, sparse in zip(headline["sizes"], holding[::2], holding[1::2], strict=True):
-        ratio = with_interval(row["ratio"], row["ratio_low"], row["ratio_high"])
-        sizes = f"{row['dense']:.1f} / {row['sparse']:.1f} = {ratio}"
-        shares = (f"{dense[name]:.0%} / {sparse[name]:.0%}" for name in ("stable", "mlp_share"))
-        whole = f"{dense['fell_back']} / {sparse['fell_back']}"
-        yield [f"{row['task']}: {row['prompts']}", sizes, *shares, whole]
+def _explained(test: dict[str, Any]) -> str:
+    return f"{test['explained']:.0%} ({test['low']:.0%} to {test['high']:.0%})"
 
 
-def decoys() -> Rows:
-    yield ["model", "decoys", "became the top token alone", "and in all eight restorations"]
-    for row in _headline("mechanism")["decoys"]:
-        yield [str(row[name]) for name in ("model", "tried", "alone", "restored")]
+def mechanisms() -> Rows:
+    yield ["task", "found in", "median trace", "steps", "explains there", "explains in GPT-2"]
+    tests = pd.DataFrame(_headline("mechanism")["tests"])
+    for (task, model), rows in tests.groupby(["task", "found"], sort=False):
+        own, in_dense = rows.iloc[0], rows.iloc[-1]
+        counts = f"{own['size']:g}", str(own["steps"])
+        yield [str(task), str(model), *counts, _explained(own), _explained(in_dense)]
+
+
+def published_heads() -> Rows:
+    kinds = _headline("mechanism")["kinds"]
+    yield list(kinds[0])
+    for row in kinds:
+        yield [cell.replace(" ", ", ") if name != "kind" else cell for name, cell in row.items()]
+
+
+def trace_sizes() -> Rows:
+    yield ["model", "varied", "need attention", "median size", "quartiles", "largest", "stable"]
+    table = pd.read_csv(ROOT / "benchmarks" / "results" / "trace_sizes.csv")
+    for (varied, model), rows in table.groupby(["varied", "model"]):
+        found = rows[rows["needs_attention"]]
+        low, median, high, most = found["size"].quantile([0.25, 0.5, 0.75, 1])
+        sizes = f"{median:g}", f"{low:.0f} to {high:.0f}", f"{most:.0f}"
+        stable = f"{(found['stability'] >= 0.75).sum()} of {len(found)}"
+        yield [f"`{model}`", str(varied), f"{len(found)} of {len(rows)}", *sizes, stable]
+
+
+def chat() -> Rows:
+    yield ["question", "token", "size", "whole model", "trace alone", "trace cut", "seconds"]
+    for row in pd.read_csv(ROOT / "figures" / "chat.csv").itertuples():
+        question = row.question.replace("[", "**").replace("]", "**")
+        shares = (f"{share:.0%}" for share in (row.whole, row.alone, row.cut))
+        yield [question, row.token.strip(), str(row.size), *shares, f"{row.seconds:.0f}"]
 
 
 def addition() -> Rows:

@@ -22,7 +22,6 @@ import pandas as pd
 import sparse_circuits as sc
 import tables
 from sparse_circuits.analyses.curves import Comparison, Curve
-from sparse_circuits.core.counts import interval_of, weights
 from sparse_circuits.models.load import load_pair
 from sparse_circuits.models.sources import ADAPTERS, adapter_folder, base_of
 from sparse_circuits.notebook.prose import measured_price
@@ -106,7 +105,8 @@ def _healing(figure: Figure) -> Iterator[Check]:
 
 def derived(figure: Figure) -> Iterator[Check]:
     """What follows from the files alone."""
-    names = map(figure.given.get, ("sparse", "second_sparse", "earlier"))
+    names = [*map(figure.given.get, ("sparse", "second_sparse", "earlier"))]
+    names += figure.given.get("others", [])
     drawn_from = [model["adapter_sha256"] for model in figure.record["models"]]
     for folder in filter(None, map(adapter_folder, filter(None, names))):
         is_current = read_json(folder / "card.json")["sha256"] in drawn_from
@@ -119,20 +119,12 @@ def derived(figure: Figure) -> Iterator[Check]:
     if figure.name == "addition":
         numbers = figure.table.select_dtypes("number")
         yield "scores", pd.DataFrame(figure.headline["scores"])[numbers.columns], numbers
-    if figure.name == "mechanism":
-        for stored in figure.headline["sizes"]:
-            rows = figure.table[figure.table["task"] == stored["task"]]
-            sizes = rows.pivot_table("size", "prompt", "model", sort=False).dropna()
-            typical = np.exp(np.log(sizes).mean())[rows["model"].unique()]
-            yield f"{stored['task']}, sizes", [stored["dense"], stored["sparse"]], typical
-            if figure.follows("its intervals", "interval"):
-                logs = np.log(sizes[rows["model"].unique()].to_numpy())
-                ends = np.exp(interval_of(weights(len(logs)) @ (logs[:, 0] - logs[:, 1])))
-                yield (
-                    f"{stored['task']}, interval",
-                    [stored["ratio_low"], stored["ratio_high"]],
-                    ends,
-                )
+    if figure.name == "mechanism" and figure.follows("its steps", "trace"):
+        for test in figure.headline["tests"]:
+            is_own = (figure.table["task"] == test["task"]) & (
+                figure.table["model"] == test["found"]
+            )
+            yield f"{test['task']}, {test['found']}, steps", test["steps"], is_own.sum()
     panels = figure.headline.get("panels", {})
     if panels and figure.name != "head_statistics" and not figure.follows("its counts", "count"):
         panels = {}
@@ -252,17 +244,16 @@ def robustness(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
 
 
 def mechanism(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
-    """That the stored traces of the first prompt and of the pair do what they are said to."""
+    """That the stored traces of the first pair do what they are said to."""
     if not figure.follows("its traces", "trace"):
         return
     pair = [figure.given[name] for name in ("clean", "corrupt", "answer", "wrong_answer")]
-    models, names = figure.models(), ("edges", "explained", "stability", "without")
-    for which, prompt in (("first", [figure.given["prompt"]]), ("typed", pair)):
-        for model, stored in zip(models, figure.headline[which], strict=True):
-            edges = pd.DataFrame(stored["places"], columns=["layer", "head", "query", "key"])
-            found = sc.trace(model, *prompt, edges=edges, seed=figure.given["seed"], force=True)
-            numbers = ([each[name] for name in names] for each in (stored, found.summary()))
-            yield f"{which}, {model.name}", *numbers
+    names = ("edges", "explained", "stability", "without")
+    for model, stored in zip(figure.models(), figure.headline["first"], strict=True):
+        edges = pd.DataFrame(stored["places"], columns=["layer", "head", "query", "key"])
+        found = sc.trace(model, *pair, edges=edges, seed=figure.given["seed"], force=True)
+        numbers = ([each[name] for name in names] for each in (stored, found.summary()))
+        yield f"the first trace, {model.name}", *numbers
 
 
 def rankings(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:

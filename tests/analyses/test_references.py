@@ -117,16 +117,26 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (tiny.ROOT / page).read_text(), re.S)
 
 
-def probability(run, token):
-    return run.top(50).set_index("token")["probability"].get(token, 0)
-
-
-def test_the_readme_intervention_weakens_the_answer():
+def test_the_readmes_example_finds_the_heads_that_copy_mary():
     made = {}
     exec(examples("README.md")[0], made)
-    before, after = (sc.run(made["model"], TEXT, edits=edits) for edits in ([], made["cuts"]))
-    assert made["trace"].prediction == " Mary"
-    assert probability(after, " Mary") < probability(before, " Mary") / 5
+    movers = made["trace"].edges.query("key_token == ' Mary' and query == 14 and layer >= 9")
+    assert movers["says"].str.contains("Mary").any()
+    assert made["before"].top(1)["token"].item() == " Mary"
+    assert made["after"].top(1)["token"].item() == " John"
+
+
+def test_a_task_of_ones_own_becomes_a_tested_diagram_in_ten_lines(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, ten_lines, refuting, _ = examples("docs/getting-started.md")
+    assert len([line for line in ten_lines.splitlines() if line]) <= 10
+    made = {}
+    exec(ten_lines + refuting, made)
+    assert (9, 8) in made["mechanism"].heads
+    assert made["test"].explained > 0.75
+    assert (tmp_path / "capitals.png").read_bytes().startswith(b"\x89PNG")
+    assert made["before"].accuracy == 1
+    assert made["after"].accuracy < 0.5
 
 
 @pytest.mark.slow
@@ -134,22 +144,10 @@ def test_getting_started_finds_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     made = {}
     exec("\n".join(examples("docs/getting-started.md")), made)
-    trace, movers, before, misled = map(made.get, ("trace", "movers", "before", "misled"))
-    assert 1 < len(movers) < len(made["readers"])
-    assert movers["layer"].min() >= 8
-    assert set(movers["query"]) == {14}
-    assert movers["says"].str.contains("Mary").any()
-    assert {(10, 4), (11, 10)} <= set(zip(trace.edges["query"], trace.edges["key"], strict=True))
-    assert made["after"].top(1)["token"].item() == " Mary"
-    assert probability(made["after"], " Mary") < probability(before, " Mary")
-    assert made["blind"].top(1)["token"].item() == " John"
-    assert probability(misled, " Mary") < probability(before, " Mary")
-    assert probability(misled, " John") > probability(before, " John")
-    assert made["again"].prediction == " Anna"
-    assert made["again"].explained > 0.8
-    assert made["result"].ratio > 1
+    strongest = made["trace"].edges.iloc[0]
+    assert (strongest["layer"], strongest["head"], strongest["key_token"]) == (9, 8, " Japan")
     assert (tmp_path / "trace.html").stat().st_size < 500_000
-    assert (tmp_path / "ioi.png").read_bytes().startswith(b"\x89PNG")
+    assert (made["carried"].mechanism.model, made["carried"].model) == ("Sparse GPT-2", "GPT-2")
 
 
 @pytest.mark.slow
@@ -158,6 +156,8 @@ def test_the_guide_to_traces_runs():
     exec("\n".join(examples("docs/traces.md")), made)
     assert made["contrast"].answer == "' Mary' over ' John'"
     assert made["pair"].explained == pytest.approx(1, abs=0.1)
+    assert made["each"][-1].prediction == " Tokyo"
+    assert made["profiles"].set_index(["layer", "head"])["name"][4, 11] == "previous"
 
 
 def test_the_guide_to_interventions_runs():
@@ -166,6 +166,7 @@ def test_the_guide_to_interventions_runs():
     assert made["vector"].grad.norm() > 0
     assert made["to_queries"].values.shape == (2, 12, 12)
     assert not made["to_queries"].values[:, 10:].any()  # no path leads back to an earlier layer
+    assert made["after"].clean.mean() < made["before"].clean.mean()
 
 
 @pytest.mark.slow

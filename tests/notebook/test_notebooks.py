@@ -23,8 +23,7 @@ LONG = (
     "robustness",
     "sparsify",
 )  # papermill runs each too
-MECHANISM = tiny.swapped(tiny.RECORDS[2]) | {"n_prompts": 1, "n_texts": 1, "force": True}
-MECHANISM |= {"prompt": " Mary went to the store", "second_prompt": " John gave a drink to"}
+MECHANISM = tiny.swapped(tiny.RECORDS[2]) | {"n_prompts": 1, "n_tested": 2, "force": True}
 
 MASK = {"fit_prompts": 4, "updates": 2}
 TOY = {"layers": 2, "heads": 2, "dense_steps": 150, "n_seeds": 1, "n_prompts": 12}
