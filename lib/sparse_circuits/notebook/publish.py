@@ -155,12 +155,16 @@ def publish_traces(
     traces: Sequence[Trace],
     parameters: Mapping[str, Any],
     models: Sequence[Mapping[str, Any]],
+    profiles: Sequence[pd.DataFrame] = (),
 ) -> None:
-    """Publish a figure of `traces`, with their page to click through as `name`.html."""
+    """Publish a figure of `traces`, with their page to click through as `name`.html.
+
+    `profiles` are tables from `sc.profile_heads`, for the cards of that page.
+    """
     table = pd.concat(t.edges.assign(model=t.model, prediction=t.prediction) for t in traces)
     if "off" in table:  # a trace without this column has no attention edge switched off
         table["off"] = table["off"].eq(True)
     headline = {"traces": [trace.summary() for trace in traces]}
     with tempfile.TemporaryDirectory() as scratch:
-        page = view(traces).save(Path(scratch, f"{name}.html"))
+        page = view(traces, profiles=list(profiles)).save(Path(scratch, f"{name}.html"))
         publish(name, out, plot(traces), table, headline, parameters, models, [page])
