@@ -1,153 +1,515 @@
-"""The explorer: the viewer as a widget, in which a prompt is typed and attention edges switched.
+"""The explorer: the viewer as a widget, in which a prompt is typed and its words are clicked.
 
-Searches run in a thread, so that the first trace can be used while the second is being found.
+A search runs in a thread, so that each trace can be used while the next is being found:
+
+1. Load the sparse model, if the menu chose another. Let a chat model give its answer.
+2. Find a rough trace in each model, the sparse one first, since that is quicker.
+3. Find the faithful traces, which take the place of the rough ones.
+4. Profile each model's heads, if that has not been done yet.
+
+Colab drops what a thread sends to the page. So the page asks for news while a search runs, and the
+kernel's own thread then sends again whatever has changed. `viewer/explorer.js` is the page's half.
 """
 
+import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import anywidget
 import traitlets
 
+from ..analyses.cache import Arrays, map_items
+from ..analyses.profiles import Profiles, profile_heads
+from ..analyses.questions import (
+    Question,
+    lone_questions,
+    lone_task,
+    ordinary_tokens,
+    varied_positions,
+)
 from ..analyses.trace_results import Trace
-from ..analyses.traces import switched, trace
+from ..analyses.tracer import Tracer, check_size
+from ..analyses.traces import _as_trace, switched, trace
+from ..models.kernels import with_packed_weights
 from ..models.model import Model
+from ..models.spans import spans_of
 from ..support.atomic import new_folder
-from ..support.errors import LISTENER, InputError
-from ..viewer import SCRIPT, STYLE, as_data
+from ..support.checks import Share
+from ..support.errors import LISTENER, InputError, check_choice
+from ..support.runtime import analysis
+from ..viewer import script, style
+from ..viewer.data import Collector, Data, heading
+from ..viewer.words import token_names
 from .publish import provenance, publish_traces
 
-FIELDS = ("prompt", "corrupt", "answer", "wrong_answer")
+ROUGH_THRESHOLD, ROUGH_TOLERANCE = 0.6, 1.0
+TOLERANCE = 0.15  # of a faithful trace, if the notebook has no such parameter
+ANSWER_TOKENS = 32  # the most that a chat model may answer
+SAVED = "Saved in"
 
 
 class _Stopped(Exception):
     """Ends a search that nobody waits for any more."""
 
 
-class Explorer(anywidget.AnyWidget):
-    """`models` are shown in their order, and traced from the last, which is the sparse one."""
+@dataclass(frozen=True)
+class Request:
+    """What the user asks about."""
 
-    _esm, _css = SCRIPT.read_text("utf-8"), STYLE.read_text("utf-8")
-    asked = traitlets.Dict().tag(sync=True)  # the fields that were filled in
-    panels: Any = traitlets.List().tag(sync=True)
-    status = traitlets.Dict().tag(sync=True)  # progress, notes and errors
+    prompt: str
+    corrupt: str = ""
+    answer: str = ""
+    wrong_answer: str = ""
+    chat: bool = False  # whether the prompt is a user's message
+    vary: tuple[int, ...] = ()  # positions; none stands for the whole prompt
+    answer_ids: tuple[int, ...] = ()  # the answer's tokens, once they are known
+    token: int = 0  # which of those to trace
 
-    def __init__(self, models: Sequence[Model], settings: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.models, self.settings = models, settings
-        self._found: dict[int, Trace] = {}  # by the model's place
-        self._search: threading.Thread | None = None
-        self._changing = threading.RLock()
-        self.on_msg(self._obey)
+    def wrapped(self, text: str) -> Any:
+        """Return a prompt or its twin as `sc.trace` takes it."""
+        return [{"role": "user", "content": text}] if self.chat else text
 
-    @property
-    def traces(self) -> list[Trace]:
-        """Those that are shown."""
-        return [self._found[side] for side in sorted(self._found)]
 
-    def _obey(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
-        actions: dict[str, Any] = {"trace": self.trace, "toggle": self.toggle, "stop": self.stop}
-        actions |= {"restore": self.restore, "save": self.save}
-        try:
-            actions[message.pop("action")](**message)
-        except Exception as error:  # or it would only reach a log that nobody reads
-            self._report("errors", _in_words(error))
+@dataclass
+class Scene:
+    """A request, and what has been found for it. A *side* is a model's place in `models`."""
 
-    def _report(self, kind: str, text: str) -> None:
-        with self._changing:
-            earlier = [each for each in self.status.get(kind, []) if each != text]
-            self.status = self.status | {kind: text if kind == "progress" else [*earlier, text]}
+    request: Request
+    models: Sequence[Model]
+    sparse: str | None  # the name in the menu
+    settings: Mapping[str, Any]  # the notebook's parameters when the search began
+    found: dict[int, Trace] = field(default_factory=dict)  # by side
+    rough: set[int] = field(default_factory=set)  # the sides whose trace is a rough one
 
-    def _show(self, found: dict[int, Trace]) -> None:
-        with self._changing:
-            self._found = self._found | found
-            panels = zip(sorted(self._found), as_data(self.traces), strict=True)
-            self.panels = [panel | {"side": side} for side, panel in panels]
 
-    def trace(
-        self, prompt: str, corrupt: str = "", answer: str = "", wrong_answer: str = ""
-    ) -> None:
-        """Start on a prompt, in place of any earlier one. `wait` waits for the end."""
-        typed = zip(FIELDS, (prompt, corrupt, answer, wrong_answer), strict=True)
-        with self._changing:
-            self.asked = {name: text for name, text in typed if text.strip(" ")}
-            self._found, self.panels, self.status = {}, [], {"progress": "Starting…"}
-            self._search = threading.Thread(target=self._work, args=[self.asked], daemon=True)
-            self._search.start()
+def _questions(model: Model, request: Request, answer: Any, seed: int) -> list[Question]:
+    spans = spans_of(model, request.wrapped(request.prompt))
+    varied = varied_positions(spans, list(request.vary) or None)
+    return lone_questions(model, spans, answer, None, varied, ordinary_tokens(model, None), seed)
 
-    def _work(self, asked: Mapping[str, str]) -> None:
-        def check() -> None:
-            if self._search is not threading.current_thread():
-                raise _Stopped
 
-        def listen(kind: str, text: str) -> None:
-            with self._changing:
-                check()
-                self._report(kind, f"{model.name}: {text}" if kind == "progress" else text)
+def _answer_ids(model: Model, request: Request, seed: int) -> tuple[int, ...]:
+    """Return the tokens of the answer that was typed, or else of a chat model's own answer."""
+    if request.corrupt or request.wrong_answer or not (request.answer or request.chat):
+        return ()
+    if request.answer:
+        return tuple(q.pair.answers[0] for q in _questions(model, request, request.answer, seed))
+    chat = request.wrapped(request.prompt)
+    spans = spans_of(model, chat)
+    room = (model.context or model.window) - len(spans.ids)
+    answer = model.generate(chat, max(1, min(ANSWER_TOKENS, room)))
+    # Encode it after the prompt, since some tokenizers put a space before a first word.
+    ids, length = tuple(model.encode(spans.text + answer, bos=False)), len(spans.ids)
+    return ids[length:] if ids[:length] == spans.ids else tuple(model.encode(answer, bos=False))
 
-        LISTENER.set(listen)
-        given = asked.get("prompt", ""), *map(asked.get, FIELDS[1:])
-        options = {name: self.settings[name] for name in ("threshold", "seed", "force", "cache")}
-        try:
-            for side, model in reversed(list(enumerate(self.models))):
-                listen("progress", "Starting…")
-                try:
-                    found = trace(model, *given, **options)
-                except _Stopped:
-                    raise
-                except Exception as error:  # the other model may still have something to show
-                    listen("errors", _in_words(error))
-                    continue
-                with self._changing:
-                    check()
-                    self._show({side: found})
-            with self._changing:
-                check()
-                self._report("progress", "")
-        except _Stopped:
-            pass
 
-    def wait(self) -> None:
-        if search := self._search:
-            search.join()
+@analysis
+def _trace_token(
+    model: Model, request: Any, threshold: Share, tolerance: float | None, seed: int, cache: Any
+) -> Trace:
+    """Return what `sc.trace` finds for one token of an answer, without tracing the others."""
+    question = _questions(model, request, list(request.answer_ids[: request.token + 1]), seed)[-1]
+    task = lone_task(model, [question])
+    check_size(model, task.length)
 
-    def stop(self) -> None:
-        with self._changing:
-            self._search = None
-            self._report("progress", "")
-            self._report("notes", "The search was stopped.")
+    def work(_: object) -> list[Arrays]:
+        network = with_packed_weights(model.network, packs=True)
+        return [Tracer(model, network, question, task.scorer, threshold, tolerance).answer(seed)]
 
-    def _switch(self, side: int, rows: set[int]) -> None:
-        again = switched(self.models[side], self._found[side], sorted(rows), self.settings["seed"])
-        self._show({side: again})
+    method = "trace", threshold, tolerance, seed
+    (found,) = map_items(
+        "Tracing", model, [(question, 0)], work, chunk=1, method=method, task=task, cache=cache
+    )
+    if "places" not in found:
+        raise InputError(
+            f"There is nothing to explain in {model.name}: attention works against "
+            f"{model.pieces(question.pair.answers)[0]!r}. Choose another token or word."
+        )
+    return _as_trace(model, model.digest, task, question, found)
 
-    def _off(self, side: int) -> set[int]:
-        edges = self._found[side].edges
-        return set(edges.index[edges["off"]]) if "off" in edges else set()
 
-    def toggle(self, side: int, row: int) -> None:
-        """Switch one attention edge of the trace of `models[side]` off, or on again."""
-        self._switch(side, self._off(side) ^ {row})
+def _find(model: Model, request: Request, settings: Mapping[str, Any], is_rough: bool) -> Trace:
+    """Return the rough or the faithful trace of one model."""
+    threshold, tolerance = settings["threshold"], settings.get("tolerance", TOLERANCE)
+    if is_rough:
+        threshold = min(threshold, ROUGH_THRESHOLD)
+        tolerance = None if tolerance is None else max(tolerance, ROUGH_TOLERANCE)
+    seed, cache = settings["seed"], settings["cache"]
+    if request.answer_ids:
+        return _trace_token(model, request, threshold, tolerance, seed, cache)
+    return trace(
+        model,
+        request.wrapped(request.prompt),
+        request.wrapped(request.corrupt) if request.corrupt else None,
+        request.answer or None,
+        request.wrong_answer or None,
+        vary=list(request.vary) or None,
+        threshold=threshold,
+        tolerance=tolerance,
+        seed=seed,
+        force=settings["force"],
+        cache=cache,
+    )
 
-    def restore(self) -> None:
-        for side in [side for side in self._found if self._off(side)]:
-            self._switch(side, set())
 
-    def save(self) -> Path:
-        """Write what is shown into a new folder."""
-        with self._changing:
-            if not self._found:
-                raise InputError("There is no trace to save yet. Type a prompt, and press Enter.")
-            traces, sources = self.traces, [provenance(self.models[n]) for n in sorted(self._found)]
-        used = self.asked | {name: self.settings[name] for name in ("threshold", "seed")}
-        folder = new_folder(self.settings["out"], "trace").resolve()
-        publish_traces("trace", folder, traces, used, sources)
-        notes = [note for note in self.status.get("notes", []) if not note.startswith("Saved in")]
-        self.status = self.status | {"notes": [*notes, f"Saved in {folder}"]}
-        return folder
+def _heading(model: Model, request: Request) -> Data:
+    """Return what the page shows of a request before it has a trace, or refuse the request."""
+    if not request.prompt.strip(" "):
+        raise InputError("The prompt is empty. Type some text.")
+    spans = spans_of(model, request.wrapped(request.prompt))
+    varied: Sequence[int] = request.vary
+    if request.corrupt:
+        twin = model.prompt_ids(request.wrapped(request.corrupt))
+        varied = [at for at, (a, b) in enumerate(zip(spans.ids, twin, strict=False)) if a != b]
+    labels, answer = model.labels(spans.ids), token_names(model.labels(request.answer_ids))
+    above = heading(labels, spans.text, spans.template, varied, request.corrupt or None)
+    return above | {"answer": answer, "token": request.token}
 
 
 def _in_words(error: Exception) -> str:
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+
+
+class Explorer(anywidget.AnyWidget):
+    """A widget that traces the prompts that are typed into it. `Study.explorer` makes one.
+
+    Args:
+        load: Takes a sparse model's name, or None, and returns the models to show, dense first.
+        sparse: The names in the menu of sparse models. It may be empty.
+        settings: Returns the notebook's parameters, as they are at that moment.
+    """
+
+    _esm, _css = script("explorer"), style()
+    asked = traitlets.Dict().tag(sync=True)  # the form's fields
+    offers = traitlets.Dict().tag(sync=True)  # the menu of sparse models, and whether they chat
+    page = traitlets.Dict().tag(sync=True)  # what the viewer draws
+    status = traitlets.Dict().tag(sync=True)  # progress, notes and errors
+
+    def __init__(
+        self,
+        load: Callable[[str | None], Sequence[Model]],
+        sparse: Sequence[str],
+        settings: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        super().__init__()
+        self._load, self._names, self._settings = load, list(sparse), settings
+        self._sparse = self._names[0] if self._names else None
+        self.models = list(load(self._sparse))
+        self._scene: Scene | None = None  # which is shown
+        self._earlier: Scene | None = None  # which comes back if a search finds nothing
+        self._profiles: dict[tuple[str, str], Profiles] = {}  # by a model's name and digest
+        self._search: threading.Thread | None = None
+        self._changing, self._profiling = threading.RLock(), threading.Lock()
+        self._unsent: set[str] = set()  # the traits that a search has changed
+        self._offer()
+        self.asked = {"chat": self.offers["can_chat"]}
+        self.on_msg(self._obey)
+
+    @property
+    def traces(self) -> list[Trace]:
+        """The traces that are shown, in the order of `models`."""
+        with self._changing:
+            found = self._scene.found if self._scene else {}
+            return [found[side] for side in sorted(found)]
+
+    # Talking to the page.
+
+    def _obey(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        actions: dict[str, Callable[..., object]] = {
+            "trace": self.trace,
+            "vary": self.vary,
+            "token": self.token,
+            "choose": self.choose,
+            "stop": self.stop,
+            "toggle": self.toggle,
+            "restore": self.restore,
+            "save": self.save,
+        }
+        self.send({"heard": True})
+        try:
+            if (action := message.pop("action")) != "poll":
+                self._forget_messages()
+                actions[action](**message)
+        except Exception as error:  # or it would only reach a log that nobody reads
+            self._report("errors", _in_words(error))
+        self._send_again()
+
+    def _set(self, name: str, value: Data) -> None:
+        with self._changing:
+            setattr(self, name, value)
+            if threading.current_thread() is not threading.main_thread():
+                self._unsent.add(name)
+
+    def _send_again(self) -> None:
+        with self._changing:
+            if self._unsent:
+                self.send_state(sorted(self._unsent))
+                self._unsent.clear()
+
+    def _set_status(self, **changes: Any) -> None:
+        with self._changing:
+            self._set("status", self.status | changes)
+
+    def _report(self, kind: str, text: str) -> None:
+        with self._changing:
+            earlier = [each for each in self.status.get(kind, []) if each != text]
+            self._set_status(**{kind: [*earlier, text]})
+
+    def _forget_messages(self) -> None:
+        """Drop what was said of an earlier action. Notes on the traces stay as long as those do."""
+        with self._changing:
+            notes = [note for note in self.status.get("notes", []) if not note.startswith(SAVED)]
+            self._set_status(errors=[], notes=notes)
+
+    def _offer(self) -> None:
+        can_chat = all(model.tokenizer.chat_template for model in self.models)
+        self._set("offers", {"names": self._names, "chosen": self._sparse, "can_chat": can_chat})
+
+    def _profiles_of(self, traces: Sequence[Trace]) -> dict[str, Profiles]:
+        keys = [(each.model, each.model_digest) for each in traces]
+        return {key[0]: self._profiles[key] for key in keys if key in self._profiles}
+
+    def _show(self) -> None:
+        """Send the scene to the page. A model with no trace has a panel too, so nothing moves."""
+        with self._changing:
+            if (scene := self._scene) is None:
+                return self._set("page", {})
+            collector = Collector()
+            drawn = dict(zip(sorted(scene.found), collector.panels(self.traces), strict=True))
+            waiting = "Its trace is being found…" if self.status["progress"] else "No trace."
+            panels = [
+                drawn[side] | {"is_rough": side in scene.rough}
+                if side in drawn
+                else {"model": model.name, "waiting": waiting}
+                for side, model in enumerate(scene.models)
+            ]
+            shown = _heading(scene.models[0], scene.request) | {"panels": panels}
+            profiles = self._profiles_of(self.traces)
+            self._set("page", collector.page([{"scenes": [[shown]]}], profiles))
+
+    # Asking.
+
+    def trace(
+        self,
+        prompt: str,
+        corrupt: str = "",
+        answer: str = "",
+        wrong_answer: str = "",
+        *,
+        vary: Any = None,
+        chat: bool | None = None,
+    ) -> None:
+        """Start on a prompt, in place of any earlier one. `wait` waits for the end.
+
+        The arguments are those of `sc.trace`, as text. With `chat`, the prompt is a question to a
+        chat model. By default it is one if the models have a chat template.
+        """
+        chat = self.offers["can_chat"] if chat is None else chat
+        optional = {"corrupt": corrupt, "answer": answer, "wrong_answer": wrong_answer}
+        typed: dict[str, Any] = {name: text for name, text in optional.items() if text.strip(" ")}
+        self.asked = {"prompt": prompt, **typed, "chat": chat}
+        self._start(Request(prompt, **typed, chat=chat), vary)
+
+    def _shown(self) -> Scene:
+        if self._scene is None:
+            raise InputError("There is no prompt yet. Type one, and press Enter.")
+        return self._scene
+
+    def vary(self, positions: Any) -> None:
+        """Trace what depends on these words or positions. With none, trace the whole prompt."""
+        self._start(replace(self._shown().request, vary=()), positions or None)
+
+    def token(self, token: int) -> None:
+        """Trace the token of the answer that has this number, counted from 0."""
+        request = self._shown().request
+        if token not in range(len(request.answer_ids)):
+            raise InputError(f"The answer has no token {token!r}. Count its tokens from 0.")
+        self._start(replace(request, token=token))
+
+    def choose(self, name: str) -> None:
+        """Show the sparse model of this name, which is one of the parameter `sparse`."""
+        check_choice("sparse model", name, self._names)
+        if self._scene is None:
+            self.models, self._sparse = list(self._load(name)), name
+            self._offer()
+        else:
+            self._start(self._scene.request, sparse=name)
+
+    def _start(self, request: Request, vary: Any = None, sparse: str | None = None) -> None:
+        try:
+            _heading(self.models[0], request)
+            if vary is not None:
+                spans = spans_of(self.models[0], request.wrapped(request.prompt))
+                request = replace(request, vary=tuple(varied_positions(spans, vary)))
+            scene = Scene(request, self.models, self._sparse, self._settings())
+        except InputError as error:  # a mistake costs neither the traces nor a running search
+            return self._set_status(errors=[str(error)])
+
+        with self._changing:
+            if self._scene and self._scene.found:
+                self._earlier = self._scene
+                # Another sparse model leaves the dense model's trace as it is.
+                is_same = (request, scene.settings) == (self._scene.request, self._scene.settings)
+                if sparse and is_same and 0 in self._scene.found.keys() - self._scene.rough:
+                    scene.found[0] = self._scene.found[0]
+            self._scene, self.status = scene, {"progress": "Starting…", "notes": [], "errors": []}
+            self._show()
+            self._search = threading.Thread(target=self._work, args=[scene, sparse], daemon=True)
+            self._search.start()
+
+    # Searching, in a thread.
+
+    @contextlib.contextmanager
+    def _if_wanted(self) -> Iterator[None]:
+        """Let a search change what is shown, or end it if it has been stopped or replaced."""
+        with self._changing:
+            if self._search is not threading.current_thread():
+                raise _Stopped
+            yield
+
+    @contextlib.contextmanager
+    def _step(self, title: str) -> Iterator[None]:
+        """Show a step's progress and its failure. Later steps may still have something to show."""
+
+        def listen(kind: str, text: str) -> None:
+            with self._if_wanted():
+                if kind == "progress":
+                    self._set_status(progress=f"{title}: {text}")
+                else:
+                    self._report(kind, text)
+
+        with self._if_wanted():
+            self._set_status(progress=f"{title}…")
+        LISTENER.set(listen)
+        try:
+            yield
+        except _Stopped:
+            raise
+        except Exception as error:
+            listen("errors", _in_words(error))
+
+    def _work(self, scene: Scene, sparse: str | None) -> None:
+        with contextlib.suppress(_Stopped):
+            sides: list[int] = []
+            with self._step("Starting"):
+                self._prepare(scene, sparse)
+                sides = [side for side in range(len(scene.models)) if side not in scene.found]
+
+            for is_rough in (True, False):
+                for side in sides[::-1]:
+                    if is_rough or side in scene.rough:
+                        self._search_side(scene, side, is_rough)
+
+            for side in sorted(scene.found, reverse=True):
+                self._profile(scene, side)
+            with self._if_wanted():
+                self._finish()
+
+    def _prepare(self, scene: Scene, sparse: str | None) -> None:
+        """Load another sparse model, if one was chosen, and find the answer's tokens."""
+        if sparse and sparse != scene.sparse:
+            with self._if_wanted():
+                self._set("offers", self.offers | {"chosen": sparse})
+            models = list(self._load(sparse))
+            with self._if_wanted():
+                self.models = scene.models = models
+                self._sparse = scene.sparse = sparse
+                self._offer()
+        request, seed = scene.request, scene.settings["seed"]
+        ids = request.answer_ids or _answer_ids(scene.models[0], request, seed)
+        with self._if_wanted():
+            scene.request = replace(request, answer_ids=ids)
+            self._show()
+
+    def _search_side(self, scene: Scene, side: int, is_rough: bool) -> None:
+        model = scene.models[side]
+        with self._step(f"{model.name}, the {'rough' if is_rough else 'faithful'} trace"):
+            found = _find(model, scene.request, scene.settings, is_rough)
+            with self._if_wanted():
+                scene.found[side], self._earlier = found, None
+                scene.rough.discard(side)
+                if is_rough and found.needs_attention:  # an empty trace would stay empty
+                    scene.rough.add(side)
+                self._show()
+
+    def _profile(self, scene: Scene, side: int) -> None:
+        model = scene.models[side]
+        key = model.name, scene.found[side].model_digest
+        # An earlier search may still be at it. Its result is kept, though it shows nothing more.
+        with self._step(f"{model.name}, profiling its heads"), self._profiling:
+            if key not in self._profiles:
+                self._profiles[key] = profile_heads(model, cache=scene.settings["cache"])
+            with self._if_wanted():
+                self._show()
+
+    def _finish(self) -> None:
+        """End a search. If it has found nothing, go back to the traces that were there before."""
+        self._set_status(progress="")
+        if self._earlier and not self._shown().found:
+            self._scene, self._earlier = self._earlier, None
+            self.models, self._sparse = list(self._scene.models), self._scene.sparse
+            self._report("notes", "The traces below are the earlier ones.")
+        self._offer()
+        self._show()
+
+    def wait(self) -> None:
+        """Wait until the faithful traces and the heads' profiles are there."""
+        while (search := self._search) and search.is_alive():
+            search.join(0.5)
+            self._send_again()
+        self._send_again()
+
+    def stop(self) -> None:
+        """Stop the search, and keep what it has found."""
+        with self._changing:
+            self._search = None
+            self._report("notes", "The search was stopped.")
+            self._finish()
+
+    # Switching and saving.
+
+    def _off(self, side: int) -> set[int]:
+        edges = self._shown().found[side].edges
+        return set(edges.index[edges["off"]]) if "off" in edges else set()
+
+    def _switch(self, side: int, rows: set[int]) -> None:
+        scene = self._shown()
+        model, seed = scene.models[side], scene.settings["seed"]
+        again = switched(model, scene.found[side], sorted(rows), seed)
+        with self._changing:
+            scene.found[side] = again
+            self._show()
+
+    def toggle(self, side: int, row: int) -> None:
+        """Switch one attention edge of the trace of `models[side]` off, or on again."""
+        scene = self._shown()
+        if side not in scene.found or side in scene.rough:
+            raise InputError("Only a faithful trace can be switched. Wait for it, or trace again.")
+        self._switch(side, self._off(side) ^ {row})
+
+    def restore(self) -> None:
+        """Switch every attention edge on again."""
+        for side in [side for side in list(self._shown().found) if self._off(side)]:
+            self._switch(side, set())
+
+    def save(self) -> Path:
+        """Write what is shown into a new folder, and return that."""
+        with self._changing:
+            if not (traces := self.traces):
+                raise InputError("There is no trace to save yet. Type a prompt, and press Enter.")
+            scene = self._shown()
+            models = [scene.models[side] for side in sorted(scene.found)]
+            rough = [scene.models[side].name for side in sorted(scene.rough)]
+        asked = vars(scene.request) | {"rough": rough}
+        used = {name: value for name, value in asked.items() if value}
+        used |= {name: scene.settings[name] for name in ("threshold", "seed")}
+        used["tolerance"] = scene.settings.get("tolerance", TOLERANCE)
+        sources, profiles = list(map(provenance, models)), list(self._profiles_of(traces).values())
+        folder = new_folder(self._settings()["out"], "trace").resolve()
+        publish_traces("trace", folder, traces, used, sources, profiles)
+        self._forget_messages()
+        self._report("notes", f"{SAVED} {folder}")
+        return folder

@@ -155,10 +155,19 @@ class Study:
         return caption(results, [self.stand_ins()])
 
     def explorer(self) -> Any:
-        """Return the explorer's widget, for the models of the parameters `dense` and `sparse`."""
+        """Return the explorer's widget, for the models of the parameters `dense` and `sparse`.
+
+        `sparse` is one name, or a list for a menu. If it is empty, the dense model is shown alone.
+        """
         from .explorer import Explorer  # only this needs anywidget
 
-        return Explorer(self.load(self["dense"], self["sparse"]), DEFAULTS | self.parameters)
+        dense, sparse = self["dense"], self.parameters.get("sparse", [])
+        names = [name for name in ([sparse] if isinstance(sparse, str) else sparse) if name]
+
+        def load(name: str | None) -> Sequence[Model]:
+            return self.load(dense, name) if name else [self.load(dense)]
+
+        return Explorer(load, names, lambda: DEFAULTS | self.parameters)
 
     def training_folder(self, dense: Model, **settings: Any) -> Path:
         """Return a folder in the cache that is only for these weights, settings and code."""
