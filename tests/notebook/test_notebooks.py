@@ -112,10 +112,12 @@ def test_the_other_notebooks_run(folders, tmp_path, name, values):
 
 @pytest.mark.slow
 def test_the_gallerys_page_is_the_viewer(folders, tmp_path):
-    (texts := tmp_path / "mine.txt").write_text("Mary went to\nJohn gave a")
+    (texts := tmp_path / "mine.txt").write_text("Mary went to\tMary\nJohn gave a")
     assert figures(["gallery"], tmp_path, dense=folders[0], sparse=folders[1], texts=texts) == 0
     assert "<title>Traces of 2 prompts</title>" in (tmp_path / "gallery.html").read_text()
-    assert len(pd.read_csv(tmp_path / "gallery.csv")) == 4
+    table = pd.read_csv(tmp_path / "gallery.csv")
+    assert table["varied"].tolist() == ["one word"] * 2 + ["whole prompt"] * 4
+    assert table["opens"].tolist() == [False, True] * 3
 
 
 @pytest.mark.slow
