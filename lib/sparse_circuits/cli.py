@@ -156,6 +156,7 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _trace(args: argparse.Namespace) -> None:
+    from .analyses.profiles import profile_heads
     from .analyses.trace_results import Trace
     from .analyses.traces import trace
     from .models.load import load_model
@@ -171,7 +172,7 @@ def _trace(args: argparse.Namespace) -> None:
         )
     names = ("vary", "threshold", "tolerance", "texts", "ablation", "seed", "force")
     options = {name: getattr(args, name) for name in names}
-    traces, sources = [], []
+    traces, sources, profiles = [], [], []
     for name in args.models:
         model = load_model(name, **_loading(args))
         found = trace(model, prompt, corrupt, args.answer, args.wrong_answer, **options)
@@ -179,10 +180,12 @@ def _trace(args: argparse.Namespace) -> None:
         traces += [found] if isinstance(found, Trace) else [t for t in found if t is not None]
         sources.append(provenance(model))
         print(found.describe(), end="\n\n", flush=True)
+        if args.profiles:
+            profiles.append(profile_heads(model, args.texts))
     if not traces:
         raise InputError("There is nothing to draw. Choose another answer, or give none.")
     out, parameters = _output(args, "trace")
-    publish_traces("trace", out, traces, parameters, sources)
+    publish_traces("trace", out, traces, parameters, sources, profiles)
     print(f"Wrote {out / 'trace'}.*. Open {out / 'trace.html'} in a browser to click through it.")
 
 
@@ -309,6 +312,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--threshold", type=float, default=0.9)
     add("--tolerance", type=float, default=0.15, help="nats from the whole model (default: 0.15)")
     add("--texts", metavar="FILE", help="ordinary text to put in place of the varied words")
+    add("--profiles", action="store_true", help="let the page say what each head does elsewhere")
     add("--ablation", default="corrupt", help="with a twin: corrupt, or zero for all it computes")
     add("--out", metavar="DIR", help="default: a new folder, runs/trace-N")
     add("--force", action="store_true", help="go on even if the corrupt prompt keeps the answer")

@@ -118,14 +118,14 @@ def until_done(page, explorer, is_begun):
 
 def hold(monkeypatch, *steps):
     """Make each step, a model's name and whether it is rough, wait for its event."""
-    events, real = {step: threading.Event() for step in steps}, module._find
+    events, real = {step: threading.Event() for step in steps}, module.find_trace
 
     def find(model, request, settings, is_rough):
         if event := events.get((model.name, is_rough)):
             assert event.wait(60)
         return real(model, request, settings, is_rough)
 
-    monkeypatch.setattr(module, "_find", find)
+    monkeypatch.setattr(module, "find_trace", find)
     return events.values()
 
 

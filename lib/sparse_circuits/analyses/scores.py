@@ -100,7 +100,8 @@ def scores_in(results: Sequence[Arrays], model: Model, task: Task) -> Scores:
 
 def baseline_scores(model: Model, task: Task, cache: PathLike | None) -> Scores:
     """Return the scores of the unchanged model."""
-    recorder = (Recorder if model.is_fast else PlainHeadRecorder)(model, task, cache=cache)
+    kind = Recorder if model.is_fast else PlainHeadRecorder
+    recorder: Recorder = kind(model, task, cache=cache)
 
     def work(pairs: Sequence[Pair]) -> list[Arrays]:
         return by_pair(recorder.judge(pairs), {})

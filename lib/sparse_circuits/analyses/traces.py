@@ -113,30 +113,11 @@ def trace(
         check_able(model, task, force, cache)
 
     # Answer them.
-    network = with_packed_weights(model.network, packs=edges is None)
-    places = [
-        None if table is None else carried(table, model, model.labels(question.pair.clean))
-        for question, table in zip(questions, _tables(edges, len(questions)), strict=True)
-    ]
-
-    def work(chunk: Sequence[tuple[Question, int]]) -> list[Arrays]:
-        ((question, index),) = chunk
-        own = places[index]
-        tracer = Tracer(
-            model, network, question, task.scorer, threshold, tolerance, own is not None
-        )
-        return [tracer.answer(seed, None if own is None else chosen(tracer.edges, own))]
-
-    results = map_items(
-        f"Tracing, {task.name}, {model.name}",
-        model,
-        [(question, 0 if edges is None else index) for index, question in enumerate(questions)],
-        work,
-        chunk=1,
-        method=("trace", threshold, tolerance, seed),
-        task=task,
-        cache=cache if edges is None else None,
-    )
+    places = None
+    if edges is not None:
+        tables = zip(questions, _tables(edges, len(questions)), strict=True)
+        places = [carried(table, model, model.labels(q.pair.clean)) for q, table in tables]
+    results = _answers(model, task, questions, threshold, tolerance, seed, cache, places)
 
     # Refuse what cannot be explained, and return the rest.
     if is_one and "places" not in results[0]:
@@ -157,7 +138,55 @@ def trace(
     return traces[0] if is_one else Traces(model.name, task, questions, traces)
 
 
-def _tables(edges: Trace | Traces | pd.DataFrame | None, count: int) -> list[pd.DataFrame | None]:
+@analysis
+def trace_question(
+    model: Model,
+    question: Any,
+    threshold: Share,
+    tolerance: Tolerance,
+    seed: Whole,
+    cache: PathLike | None,
+) -> Trace:
+    """Trace one `Question` that has no twin, such as that of one token of a longer answer."""
+    task = lone_task(model, [question])
+    check_size(model, task.length)
+    (found,) = _answers(model, task, [question], threshold, tolerance, seed, cache)
+    if "places" not in found:
+        raise _nothing_to_explain(model, question, found)
+    return _as_trace(model, model.digest, task, question, found)
+
+
+def _answers(
+    model: Model,
+    task: Task,
+    questions: Sequence[Question],
+    threshold: float,
+    tolerance: float | None,
+    seed: int,
+    cache: PathLike | None,
+    places: Sequence[Any] | None = None,
+) -> list[Arrays]:
+    """Search for each question's trace or, given `places` for each, measure those."""
+    network = with_packed_weights(model.network, packs=places is None)
+
+    def work(chunk: Sequence[tuple[Question, int]]) -> list[Arrays]:
+        ((question, index),) = chunk
+        tracer = Tracer(model, network, question, task.scorer, threshold, tolerance, bool(places))
+        return [tracer.answer(seed, chosen(tracer.edges, places[index]) if places else None)]
+
+    return map_items(
+        f"Tracing, {task.name}, {model.name}",
+        model,
+        [(question, index if places else 0) for index, question in enumerate(questions)],
+        work,
+        chunk=1,
+        method=("trace", threshold, tolerance, seed),
+        task=task,
+        cache=None if places else cache,
+    )
+
+
+def _tables(edges: Trace | Traces | pd.DataFrame | None, count: int) -> list[Any]:
     """Return the table of attention edges that was given for each of `count` predictions."""
     if not isinstance(edges, Traces):
         return [edges.edges if isinstance(edges, Trace) else edges] * count
@@ -340,6 +369,6 @@ def switched(model: Model, found: Trace, rows: Sequence[int], seed: Whole = 0) -
     tracer.edges.switched_off = tracer.edges.candidates[off]
     now = tracer.measure(live, whole, seed, is_share=found.needs_attention)
     metrics = found.metrics | {"trace": float(now["metric"])}
-    fields = _measured(model, now) | {"without": found.without}
+    fields: dict[str, Any] = _measured(model, now) | {"without": found.without}
     fields["probabilities"]["without"] = found.probabilities["without"]  # that is of all of them
     return replace(found, edges=found.edges.assign(off=is_off), metrics=metrics, **fields)

@@ -81,6 +81,6 @@ def normalise(norm: nn.Module | None, x: Tensor, at: Sites, site: str) -> Tensor
     if scale is own_scale:  # the hooks only read it, so keep the module's own rounding
         return norm(x)
     normalised = gain(norm) * scale * centre(norm, exact)
-    if getattr(norm, "bias", None) is not None:
-        normalised = normalised + norm.bias
+    if (bias := getattr(norm, "bias", None)) is not None:
+        normalised = normalised + bias
     return normalised.to(x.dtype)

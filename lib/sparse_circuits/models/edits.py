@@ -209,7 +209,7 @@ class Edit(Opaque):
             return given
         if self.roles is None:
             raise InputError(f"{axis}={given!r} names a role, and needs a task. {WITH_A_TASK}")
-        numbers = []
+        numbers: list[Any] = []
         for item in items:
             if isinstance(item, str):
                 check_choice("role in one of these prompts", item, self.roles)

@@ -21,56 +21,26 @@ from typing import Any
 import anywidget
 import traitlets
 
-from ..analyses.cache import Arrays, map_items
 from ..analyses.profiles import Profiles, profile_heads
 from ..analyses.questions import (
-    Question,
-    lone_questions,
-    lone_task,
-    ordinary_tokens,
     varied_positions,
 )
 from ..analyses.trace_results import Trace
-from ..analyses.tracer import Tracer, check_size
-from ..analyses.traces import _as_trace, switched, trace
-from ..models.kernels import with_packed_weights
+from ..analyses.traces import switched
 from ..models.model import Model
 from ..models.spans import spans_of
 from ..support.atomic import new_folder
-from ..support.checks import Share
 from ..support.errors import LISTENER, InputError, check_choice
-from ..support.runtime import analysis
 from ..viewer import script, style
-from ..viewer.data import Collector, Data, heading
-from ..viewer.words import token_names
+from ..viewer.data import Collector, Data
 from .publish import provenance, publish_traces
+from .requests import TOLERANCE, Request, answer_ids_of, find_trace, heading_of
 
-ROUGH_THRESHOLD, ROUGH_TOLERANCE = 0.6, 1.0
-TOLERANCE = 0.15  # of a faithful trace, if the notebook has no such parameter
-ANSWER_TOKENS = 32  # the most that a chat model may answer
 SAVED = "Saved in"
 
 
 class _Stopped(Exception):
     """Ends a search that nobody waits for any more."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user asks about."""
-
-    prompt: str
-    corrupt: str = ""
-    answer: str = ""
-    wrong_answer: str = ""
-    chat: bool = False  # whether the prompt is a user's message
-    vary: tuple[int, ...] = ()  # positions; none stands for the whole prompt
-    answer_ids: tuple[int, ...] = ()  # the answer's tokens, once they are known
-    token: int = 0  # which of those to trace
-
-    def wrapped(self, text: str) -> Any:
-        """Return a prompt or its twin as `sc.trace` takes it."""
-        return [{"role": "user", "content": text}] if self.chat else text
 
 
 @dataclass
@@ -83,90 +53,6 @@ class Scene:
     settings: Mapping[str, Any]  # the notebook's parameters when the search began
     found: dict[int, Trace] = field(default_factory=dict)  # by side
     rough: set[int] = field(default_factory=set)  # the sides whose trace is a rough one
-
-
-def _questions(model: Model, request: Request, answer: Any, seed: int) -> list[Question]:
-    spans = spans_of(model, request.wrapped(request.prompt))
-    varied = varied_positions(spans, list(request.vary) or None)
-    return lone_questions(model, spans, answer, None, varied, ordinary_tokens(model, None), seed)
-
-
-def _answer_ids(model: Model, request: Request, seed: int) -> tuple[int, ...]:
-    """Return the tokens of the answer that was typed, or else of a chat model's own answer."""
-    if request.corrupt or request.wrong_answer or not (request.answer or request.chat):
-        return ()
-    if request.answer:
-        return tuple(q.pair.answers[0] for q in _questions(model, request, request.answer, seed))
-    chat = request.wrapped(request.prompt)
-    spans = spans_of(model, chat)
-    room = (model.context or model.window) - len(spans.ids)
-    answer = model.generate(chat, max(1, min(ANSWER_TOKENS, room)))
-    # Encode it after the prompt, since some tokenizers put a space before a first word.
-    ids, length = tuple(model.encode(spans.text + answer, bos=False)), len(spans.ids)
-    return ids[length:] if ids[:length] == spans.ids else tuple(model.encode(answer, bos=False))
-
-
-@analysis
-def _trace_token(
-    model: Model, request: Any, threshold: Share, tolerance: float | None, seed: int, cache: Any
-) -> Trace:
-    """Return what `sc.trace` finds for one token of an answer, without tracing the others."""
-    question = _questions(model, request, list(request.answer_ids[: request.token + 1]), seed)[-1]
-    task = lone_task(model, [question])
-    check_size(model, task.length)
-
-    def work(_: object) -> list[Arrays]:
-        network = with_packed_weights(model.network, packs=True)
-        return [Tracer(model, network, question, task.scorer, threshold, tolerance).answer(seed)]
-
-    method = "trace", threshold, tolerance, seed
-    (found,) = map_items(
-        "Tracing", model, [(question, 0)], work, chunk=1, method=method, task=task, cache=cache
-    )
-    if "places" not in found:
-        raise InputError(
-            f"There is nothing to explain in {model.name}: attention works against "
-            f"{model.pieces(question.pair.answers)[0]!r}. Choose another token or word."
-        )
-    return _as_trace(model, model.digest, task, question, found)
-
-
-def _find(model: Model, request: Request, settings: Mapping[str, Any], is_rough: bool) -> Trace:
-    """Return the rough or the faithful trace of one model."""
-    threshold, tolerance = settings["threshold"], settings.get("tolerance", TOLERANCE)
-    if is_rough:
-        threshold = min(threshold, ROUGH_THRESHOLD)
-        tolerance = None if tolerance is None else max(tolerance, ROUGH_TOLERANCE)
-    seed, cache = settings["seed"], settings["cache"]
-    if request.answer_ids:
-        return _trace_token(model, request, threshold, tolerance, seed, cache)
-    return trace(
-        model,
-        request.wrapped(request.prompt),
-        request.wrapped(request.corrupt) if request.corrupt else None,
-        request.answer or None,
-        request.wrong_answer or None,
-        vary=list(request.vary) or None,
-        threshold=threshold,
-        tolerance=tolerance,
-        seed=seed,
-        force=settings["force"],
-        cache=cache,
-    )
-
-
-def _heading(model: Model, request: Request) -> Data:
-    """Return what the page shows of a request before it has a trace, or refuse the request."""
-    if not request.prompt.strip(" "):
-        raise InputError("The prompt is empty. Type some text.")
-    spans = spans_of(model, request.wrapped(request.prompt))
-    varied: Sequence[int] = request.vary
-    if request.corrupt:
-        twin = model.prompt_ids(request.wrapped(request.corrupt))
-        varied = [at for at, (a, b) in enumerate(zip(spans.ids, twin, strict=False)) if a != b]
-    labels, answer = model.labels(spans.ids), token_names(model.labels(request.answer_ids))
-    above = heading(labels, spans.text, spans.template, varied, request.corrupt or None)
-    return above | {"answer": answer, "token": request.token}
 
 
 def _in_words(error: Exception) -> str:
@@ -286,7 +172,7 @@ class Explorer(anywidget.AnyWidget):
                 else {"model": model.name, "waiting": waiting}
                 for side, model in enumerate(scene.models)
             ]
-            shown = _heading(scene.models[0], scene.request) | {"panels": panels}
+            shown = heading_of(scene.models[0], scene.request) | {"panels": panels}
             profiles = self._profiles_of(self.traces)
             self._set("page", collector.page([{"scenes": [[shown]]}], profiles))
 
@@ -340,7 +226,7 @@ class Explorer(anywidget.AnyWidget):
 
     def _start(self, request: Request, vary: Any = None, sparse: str | None = None) -> None:
         try:
-            _heading(self.models[0], request)
+            heading_of(self.models[0], request)
             if vary is not None:
                 spans = spans_of(self.models[0], request.wrapped(request.prompt))
                 request = replace(request, vary=tuple(varied_positions(spans, vary)))
@@ -419,7 +305,7 @@ class Explorer(anywidget.AnyWidget):
                 self._sparse = scene.sparse = sparse
                 self._offer()
         request, seed = scene.request, scene.settings["seed"]
-        ids = request.answer_ids or _answer_ids(scene.models[0], request, seed)
+        ids = request.answer_ids or answer_ids_of(scene.models[0], request, seed)
         with self._if_wanted():
             scene.request = replace(request, answer_ids=ids)
             self._show()
@@ -427,7 +313,7 @@ class Explorer(anywidget.AnyWidget):
     def _search_side(self, scene: Scene, side: int, is_rough: bool) -> None:
         model = scene.models[side]
         with self._step(f"{model.name}, the {'rough' if is_rough else 'faithful'} trace"):
-            found = _find(model, scene.request, scene.settings, is_rough)
+            found = find_trace(model, scene.request, scene.settings, is_rough)
             with self._if_wanted():
                 scene.found[side], self._earlier = found, None
                 scene.rough.discard(side)

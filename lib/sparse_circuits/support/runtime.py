@@ -254,7 +254,7 @@ class Machine(Host):
 @contextlib.contextmanager
 def exact_arithmetic() -> Iterator[None]:
     """Multiply float32 matrices in float32, even if the caller has turned autocast or TF32 on."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     with contextlib.ExitStack() as restore:
         for backend in backends:
             if backend.fp32_precision in ("tf32", "bf16"):
