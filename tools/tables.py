@@ -4,7 +4,6 @@ A page holds one between `<!-- table: NAME -->` and `<!-- end -->`, where NAME i
 """
 
 import re
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,8 @@ from sparse_circuits.support.files import read_json, write_text
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = read_json(ROOT / "data" / "published.json")
+TRACE_SIZES = ROOT / "benchmarks" / "results" / "trace_sizes.csv"
+GPT2S = ("gpt2", "sparse-gpt2")
 Rows = Iterator[list[str]]  # the header comes first
 
 
@@ -130,7 +131,7 @@ def published_heads() -> Rows:
 
 def trace_sizes() -> Rows:
     yield ["model", "varied", "need attention", "median size", "quartiles", "largest", "stable"]
-    table = pd.read_csv(ROOT / "benchmarks" / "results" / "trace_sizes.csv")
+    table = pd.read_csv(TRACE_SIZES)
     for (varied, model), rows in table.groupby(["varied", "model"]):
         found = rows[rows["needs_attention"]]
         low, median, high, most = found["size"].quantile([0.25, 0.5, 0.75, 1])
@@ -209,23 +210,22 @@ def coverage() -> Rows:
 
 
 def speed() -> Rows:
-    patching, edges, heads, tracing = map(_benchmark, ("patching", "gradients", "heads", "tracing"))
+    patching, edges, heads = map(_benchmark, ("patching", "gradients", "heads"))
     dense, eap_ig = patching["dense"], edges["eap_ig"]
-    traced = (statistics.median(tracing[side]["seconds"]) for side in ("dense", "sparse"))
-    yield ["job", "seconds", "peer", "hardware"]
-    yield [
-        "patching all heads, 20 prompts",
-        f"{dense['exact']:.0f} / {patching['sparse']['exact']:.0f}; fast: {dense['fast']:.0f}",
-        f"TransformerLens: {dense['peer']:.0f}",
-        patching["hardware"],
-    ]
+    traces = pd.read_csv(TRACE_SIZES).query("varied == 'whole prompt'")
+    yield ["job", "seconds, dense", "seconds, sparse", "peer's seconds, dense", "hardware"]
+    peer, hardware = f"TransformerLens: {dense['peer']:.0f}", patching["hardware"]
+    exact = (f"{patching[side]['exact']:.0f}" for side in ("dense", "sparse"))
+    yield ["patching all heads, 20 prompts", *exact, peer, hardware]
+    yield ['the same, with `precision="fast"`', f"{dense['fast']:.0f}", "", peer, hardware]
     for job, times, peer, record in (
         ("EAP-IG, 20 prompts", eap_ig, "auto-circuit", edges),
         ("one head's statistics", heads, "the direct product", heads),
     ):
         peers = f"{peer}: {times['peer_seconds']:.0f}"
-        yield [job, f"{times['seconds']:.1f}", peers, record["hardware"]]
-    yield ["one trace", "{:.0f} / {:.0f}".format(*traced), "", tracing["hardware"]]
+        yield [job, f"{times['seconds']:.1f}", "", peers, record["hardware"]]
+    medians = (f"{traces['cpu_seconds'][traces['model'] == name].median():.0f}" for name in GPT2S)
+    yield ["one trace of a whole prompt", *medians, "", traces["hardware"].iloc[0]]
 
 
 def _filled(marked: re.Match[str]) -> str:
