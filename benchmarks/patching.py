@@ -23,7 +23,7 @@ from timing import ioi_of_length, save, timed
 
 PROMPTS, TOKENS, FEW, TURNS = 20, 15, 3, 3
 WITHOUT = {  # a kernel, and what takes it away
-    "oneDNN products": (kernels, "packing_pays", lambda *_: False),
+    "oneDNN products": (kernels, "onednn_pays", lambda *_: False),
     "packed weights": (kernels, "_pack", lambda matrix: matrix),
 }
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import sparse_circuits as sc
-from sparse_circuits.models.kernels import Packed, packing_pays
+from sparse_circuits.models.kernels import Kernel, onednn_pays
 from sparse_circuits.notebook.publish import package_versions
 from sparse_circuits.support.files import write_json
 from sparse_circuits.support.runtime import device_name, matmul_flops, pick_device
@@ -29,9 +29,9 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The rate of the fastest single product in a short trial, by either of our two kernels."""
     rate = matmul_flops.__wrapped__(device, dtype, seconds=1)
-    if not packing_pays(device, dtype):
+    if not onednn_pays(device, dtype):
         return rate
-    linear, x = Packed(torch.randn(1024, 1024), None, packs=True), torch.randn(1024, 1024)
+    linear, x = Kernel(torch.randn(1024, 1024), None, packs=True), torch.randn(1024, 1024)
     return max(rate, 2 * 1024**3 / min(timed(lambda: linear(x))[0] for _ in range(80)))
 
 

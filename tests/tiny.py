@@ -66,6 +66,7 @@ def tokenizer():
     files = [DATA / "tasks" / f"{name}.json" for name in TASKS]
     files += sorted(DATA.glob("rehearsal/*.json"))
     text = json.dumps([json.loads(path.read_text()) for path in files] + ROWS)
+    text = text.replace('"roles"', "")  # a field's name, which no prompt has
     words = [
         lead + word for word in sorted(set(re.findall("[A-Za-z]+", text))) for lead in ("", " ")
     ]

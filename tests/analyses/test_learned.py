@@ -86,7 +86,7 @@ def test_packed_weights_give_the_plain_gradients(monkeypatch, family):
     model, found = tiny.load(family, "budget", "float32"), []
     task, kept = tiny.task(model), 0.5 * wiring_of(model).exists
     for pays in (False, True):
-        monkeypatch.setattr(kernels, "packing_pays", lambda *_, pays=pays: pays)
+        monkeypatch.setattr(kernels, "onednn_pays", lambda *_, pays=pays: pays)
         edges = circuit_edges(model, task)
         found.append(
             [fitting.mask_gradient(edges, kept)[0], sc.attribute_edges(model, task).scores]

@@ -209,9 +209,9 @@ def test_packed_weights_give_the_same_effects(monkeypatch, family, gate):
     model = tiny.load(family, gate, dtype="float32")
     effects = []
     for pays in (False, True):
-        monkeypatch.setattr(kernels, "packing_pays", lambda *_, pays=pays: pays)
-        assert (kernels.with_packed_weights(model.network) is not model.network) == pays
+        monkeypatch.setattr(kernels, "onednn_pays", lambda *_, pays=pays: pays)
+        assert (kernels.on_best_kernel(model.network) is not model.network) == pays
         effects.append(sc.patch_heads(model, tiny.task(model)).values)
     np.testing.assert_allclose(*effects, atol=1e-4)
     monkeypatch.setattr(kernels, "free_bytes", lambda device: 0)
-    assert not kernels.with_packed_weights(model.network).blocks[0].maps["out"].packs
+    assert not kernels.on_best_kernel(model.network).blocks[0].maps["out"].packs

@@ -246,6 +246,7 @@ MEANINGFUL = {
     "corruption": ["''"],
     "edits": ["[]"],
     "heads": ["None", TWO_HEADS],
+    "profiles": ["[]"],
     "prompt": ["''", "'?'"],
     "tolerance": ["None", "1.5", repr(10**30)],
     "traces": ["[]", "[None]"],

@@ -8,7 +8,7 @@ import torch
 
 import sparse_circuits as sc
 import tiny
-from sparse_circuits.core import differences
+from sparse_circuits.models import kernels
 from sparse_circuits.notebook.prose import measured_price, price
 from sparse_circuits.notebook.publish import provenance
 
@@ -22,10 +22,9 @@ def fast(model):
     return replace(model, precision="fast")
 
 
-@pytest.mark.parametrize("gate", [None, "budget"])
 @pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
-def test_fast_patching_is_near_exact_patching(family, gate):
-    model = tiny.load(family, gate)
+def test_fast_patching_is_near_exact_patching(family):
+    model = tiny.load(family)
     task = tiny.task(model)
     for options in ({}, {"direction": "denoise"}, {"ablation": "mean"}):
         exact, rounded = (sc.patch_heads(m, task, **options).values for m in (model, fast(model)))
@@ -37,18 +36,15 @@ def test_fast_patching_is_near_exact_patching(family, gate):
     assert error(rounded.values * rounded.gains.mean(), exact.values * exact.gains.mean()) < 0.03
 
 
-def test_a_run_near_a_gates_edge_is_repeated_exactly(monkeypatch):
+def test_a_sparse_model_is_never_rounded():
     model = tiny.load(gate="budget")
     task = tiny.task(model)
-    exact, rounded = (sc.patch_heads(m, task).values[:, 0] for m in (model, fast(model)))
-    monkeypatch.setattr(differences, "MARGIN", 1e9)
-    assert error(sc.patch_heads(fast(model), task).values[:, 0], exact) < error(rounded, exact) / 20
+    assert (sc.patch_heads(fast(model), task).values == sc.patch_heads(model, task).values).all()
 
 
-def test_fast_patching_of_the_shipped_models(gpt2, sparse_gpt2):
+def test_fast_patching_of_gpt2(gpt2):
     task = sc.load_task("ioi", gpt2, 1)
-    for model in (gpt2, sparse_gpt2):
-        assert error(*(sc.patch_heads(m, task).values for m in (fast(model), model))) < 0.02
+    assert 0 < error(*(sc.patch_heads(m, task).values for m in (fast(gpt2), gpt2))) < 0.02
 
 
 def test_the_two_precisions_share_no_cached_effects(tmp_path):
@@ -59,25 +55,21 @@ def test_the_two_precisions_share_no_cached_effects(tmp_path):
     assert (sc.patch_heads(model, task, cache=tmp_path).values == exact).all()
 
 
-def test_auto_is_fast_only_where_it_pays(folders, monkeypatch):
+def test_it_is_fast_only_where_it_pays(folders, monkeypatch):
     def chosen(**options):
         return provenance(sc.load_model(folders[0], **{"precision": "auto"} | options))["precision"]
 
-    monkeypatch.setattr("sparse_circuits.models.load.has_fast_bf16", lambda device: True)
-    assert (chosen(), chosen(precision="fast")) == ("exact", "fast")  # it is tiny
-    monkeypatch.setattr("sparse_circuits.models.load.NARROWEST", 1)
-    assert (chosen(), chosen(precision="exact"), chosen(dtype="float64")) == (
-        "fast",
-        "exact",
-        "exact",
-    )
+    monkeypatch.setattr(kernels, "has_fast_bf16", lambda device: True)
+    assert (chosen(), chosen(precision="fast")) == ("exact", "exact")  # it is tiny
+    monkeypatch.setattr(kernels, "NARROWEST", 1)
+    assert (chosen(), chosen(precision="fast")) == ("fast", "fast")
+    assert (chosen(precision="exact"), chosen(dtype="float64")) == ("exact", "exact")
     assert sc.load_model(folders[0]).precision == "exact"
-    assert sc.load_model(folders[1], precision="auto").precision == "exact"
-    assert sc.load_model(folders[1], precision="fast").precision == "fast"
+    assert sc.load_model(folders[1], precision="fast").precision == "exact"  # it is sparse
     with pytest.raises(sc.InputError, match="float32 or bfloat16"):
         chosen(dtype="float64", precision="fast")
-    monkeypatch.setattr("sparse_circuits.models.load.has_fast_bf16", lambda device: False)
-    assert chosen() == "exact"
+    monkeypatch.setattr(kernels, "has_fast_bf16", lambda device: False)
+    assert (chosen(), chosen(precision="fast")) == ("exact", "exact")
 
 
 @pytest.mark.parametrize("family", tiny.EVERY_FAMILY)

@@ -60,12 +60,13 @@ def settings(tmp_path):
 
 @pytest.fixture
 def explorer(settings, monkeypatch):
-    def search(goal, seed):
+    def search(goal, seed=0, rounded=None):
         """Only two attention edges of this model do anything, so their gradients find them."""
         every = np.arange(len(goal.edges))
         return np.sort(np.argsort(-abs(goal.edges.integrated_gradients(every, 2)))[:2])
 
     monkeypatch.setattr("sparse_circuits.core.goal.Goal.search", search)
+    monkeypatch.setattr("sparse_circuits.core.goal.Goal.sketch", search)
     model, _ = tiny.planted()
     dense = replace(model, name="dense")
     made = module.Explorer(
@@ -150,7 +151,8 @@ def test_a_study_shows_a_dense_model_alone_and_follows_its_parameters(tmp_path, 
     explorer = sc.Study("explore", variables).explorer()
     forced = []
     monkeypatch.setattr(
-        module, "trace", lambda *x, **y: forced.append(y["force"]) or sc.trace(*x, **y)
+        "sparse_circuits.notebook.requests.trace",
+        lambda *x, **y: forced.append(y["force"]) or sc.trace(*x, **y),
     )
     variables["force"] = True
     assert len(traced(explorer, PROMPT, " John went to")) == 1

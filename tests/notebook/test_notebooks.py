@@ -216,7 +216,7 @@ def test_a_failure_leaves_earlier_figures_untouched(tmp_path, capsys, ending, st
     sources = [
         'out: str = ""',
         "import os, pathlib\nfrom sparse_circuits.support import runtime",
-        "from sparse_circuits import files",
+        "from sparse_circuits.support import files",
         "runtime.say('Halfway.')",
         "pathlib.Path(os.environ[files.STAGING], 'broken.png').write_text('new')",
         ending,
@@ -247,6 +247,12 @@ def test_every_cell_can_be_run_twice(folders, tmp_path, name):
     values |= {"n_prompts": 2, "steps": 2, "length": 100, "device": "cpu", "tasks": ["ioi"]}
     values |= {"out": str(tmp_path), "cache": str(tmp_path / "cache")}
     values |= {"n_prompts": 1} if name == "gallery" else {}
+    if name == "chat":
+        model = tiny.chat_model()
+        for part in (model._hf, model.tokenizer):
+            part.save_pretrained(tmp_path / "tiny")
+        values |= {"dense": str(tmp_path / "tiny"), "questions": ["Who is [Mary]?"]}
+        values |= {"reply_tokens": 2}
     values |= MASK | {"grid": 4} | (TOY if name == "addition" else {})
     variables = tiny.run_cells(NOTEBOOKS / f"{name}.ipynb", values, times=2)
     if name == "addition":
@@ -255,6 +261,9 @@ def test_every_cell_can_be_run_twice(folders, tmp_path, name):
         assert scores["model"].tolist() == ["toy", "Sparse toy"]
         assert scores["loss"].max() < 2  # a guess at each digit would cost 2.3
         assert list(verify.failures(tmp_path, seed=None)) == []
+    elif name == "chat":
+        assert variables["by_hand"] == pytest.approx(variables["found"][0][0].probability, rel=1e-3)
+        assert pd.read_csv(tmp_path / "chat.csv")["question"].tolist() == values["questions"]
     elif name == "explore":
         variables["explorer"].wait()
         assert [trace.model for trace in variables["explorer"].traces] == [

@@ -176,7 +176,7 @@ def test_invisible_differences_do_not_change_the_tokens(gpt2):
         ({"answer": " John"}, "also a wrong answer"),
         ({"clean": " to" * 200, "corrupt": " a" * 200}, "context window"),
         ({"wrong_answer": None}, "no wrong answers"),
-        ({"clean": 3}, "not text"),
+        ({"clean": 3}, "not both text"),
     ],
 )
 def test_a_bad_row_is_named_and_can_be_skipped(changes, message):

@@ -5,17 +5,21 @@ positions, and a patch gets its source's values. One hook then applies each prom
 row of the batch, so that the costly steps of the forward pass are shared.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.attention import ungrouped
+from ..core.attention import Layout, ungrouped
 from ..core.metrics import Judge, Pair
+from ..core.pairs import stack_pairs
 from ..core.sites import AXES, Hook, Hooks, Sites, Tape, compose
 from ..models.edits import Edit, Source, layers_of, own_keys_and_values, sizes_of
+from ..models.sampling import KeyValueCache
 from ..support.errors import InputError
 from ..tasks.roles import roles_of
 from .ablations import make_ablation
@@ -46,27 +50,30 @@ class EditedRuns:
     def judge(self, pairs: Sequence[Pair]) -> Judge:
         """Return a judge whose baseline is of the edited runs. The pairs must be equally long."""
         network, metric = self.network, self.recorder.task.scorer
-        clean, corrupt = (
-            torch.tensor([getattr(pair, side) for pair in pairs], device=network.device)
-            for side in ("clean", "corrupt")
-        )
+        length = len(pairs[0].clean)
+        placed = [[_with_roles(edit, pair) for edit in self.edits] for pair in pairs]
+        first = min(edit.first_position(network, length) for own in placed for edit in own)
+
+        # Nothing changes before the position `first`, so that part of each prompt is run once.
+        ids, _ = stack_pairs(pairs, network.device)
+        clean, corrupt = (self._from(first, side) for side in ids)
         on_twins = {site: Tape() for site in self.corrupt_sites}
         if on_twins:
-            network.hidden(corrupt, own_keys_and_values(network), on_twins)
+            corrupt(on_twins)
 
         # Compile each pair's edits. Its clean and its corrupt prompt get the same ones.
         each = []
-        for row, pair in enumerate(pairs):
-            twin = {site: {n: x[row] for n, x in tape.items()} for site, tape in on_twins.items()}
-            edits = [self._concrete(edit, pair, twin) for edit in self.edits]
-            length = len(pair.clean)
-            each.append(compose(hooks for e in edits for hooks in e.hooks(network, length, length)))
-        hooks = [_by_row(each + each)]
-        if any(edit.site in ("k", "v") for edit in self.edits):
-            hooks.insert(0, own_keys_and_values(network))
+        for row, (pair, edits) in enumerate(zip(pairs, placed, strict=True)):
+            twin = {
+                site: {layer: _padded(x[row], site, first) for layer, x in tape.items()}
+                for site, tape in on_twins.items()
+            }
+            edits = [self._with_source(edit, pair, twin) for edit in edits]
+            hooks = (edit.hooks(network, length, length, first) for edit in edits)
+            each.append(compose(itertools.chain(*hooks)))
 
-        states = network.hidden(torch.cat([clean, corrupt]), *hooks)[:, -1]
-        states = states.unflatten(0, (2, -1)).transpose(0, 1)  # [pair, clean or corrupt, width]
+        editing = _by_row(each)
+        states = torch.stack([clean(editing), corrupt(editing)], 1)  # [pair, side, width]
         if not metric.peaks_on_clean:
             return Judge(metric, pairs, network.unembed, states)
         # A divergence is measured from the model with no edit.
@@ -75,12 +82,27 @@ class EditedRuns:
         judge.baseline = judge.baseline._replace(clean=clean_metric, corrupt=corrupt_metric)
         return judge
 
-    def _concrete(self, edit: Edit, pair: Pair, twin: Values) -> Edit:
-        """Return `edit` with the positions of this pair's roles, and with its source's values."""
-        positions = defaultdict(list)
-        for at, role in enumerate(roles_of(pair)):
-            positions[role].append(at)
-        edit = replace(edit, roles=dict(positions))
+    def _from(self, first: int, ids: Tensor) -> Callable[[Hooks], Tensor]:
+        """Run `ids` [prompt, pos] up to the position `first`.
+
+        Return a function that runs the rest under some hooks, and gives the last states.
+        """
+        network, length = self.network, ids.shape[1]
+        edits_keys = any(edit.site in ("k", "v") for edit in self.edits)
+        apart = own_keys_and_values(network) if edits_keys else {}
+        cache = KeyValueCache(length)
+        if first:
+            network.hidden(ids[:, :first], apart, {"projections": cache})
+        cache.start, layout = first, Layout.causal(length, ids.device, first)
+
+        def rest(hooks: Hooks) -> Tensor:
+            every: list[Hooks] = [apart, hooks, {"projections": cache}]
+            return network.hidden(ids[:, first:], *every, layout=layout)[:, -1]
+
+        return rest
+
+    def _with_source(self, edit: Edit, pair: Pair, twin: Values) -> Edit:
+        """Return `edit` with the values that it takes from the twin, or from the mean."""
         if not isinstance(edit.change, str):
             return edit
         values = twin if edit.change == "corrupt" else self._mean_values(pair)
@@ -97,6 +119,20 @@ class EditedRuns:
             everywhere = mean.expand(-1, len(pair.clean), *mean.shape[2:])
             values[site] = dict(zip(layers_of(self.network, site, None), everywhere, strict=True))
         return values
+
+
+def _with_roles(edit: Edit, pair: Pair) -> Edit:
+    """Return `edit`, knowing which positions have each role in this pair."""
+    positions = defaultdict(list)
+    for at, role in enumerate(roles_of(pair)):
+        positions[role].append(at)
+    return replace(edit, roles=dict(positions))
+
+
+def _padded(value: Tensor, site: str, first: int) -> Tensor:
+    """Put zeros in the place of the `first` positions, which were not recorded."""
+    later_axes = value.ndim - 1 - AXES[site].index("pos")
+    return F.pad(value, [0, 0] * later_axes + [first, 0])
 
 
 def _by_row(each: Sequence[Mapping[str, Sequence[Hook]]]) -> Hooks:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..core.mediation import FrozenModel, Links, find_links
 from ..core.run import as_array
+from ..models.kernels import on_best_kernel
 from ..models.model import Model
 from ..support.checks import PathLike
 from ..support.errors import InputError
@@ -102,7 +103,7 @@ BYTES_PER_ATTENTION_EDGE = 40  # at the peak
 
 def trace_links(model: Model, ids: Tensor) -> Links:
     """Return the links of the prompt `ids` [pos]."""
-    frozen = FrozenModel(model.network, ids)
+    frozen = FrozenModel(on_best_kernel(model.network), ids)
     model.check_finite(frozen.top_logit)
     return find_links(frozen)
 

@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.run import as_array
+from ..models.kernels import on_best_kernel
 from ..models.model import Model, check_same_tokens
 from ..support.checks import Count, Length, PathLike, Whole
 from ..support.errors import InputError, TokenizerSplits, check_choice
@@ -118,11 +119,13 @@ def _measure_rows(
     def count(layer: int, is_open: Tensor) -> None:  # [text, head, query, key]
         opened.add_(is_open.sum((1, 3)))
 
-    states = model.network.hidden(ids, {"open": count})
-    logits = model.network.unembed(states[:, :-1])  # [text, pos, vocab]
+    network = on_best_kernel(model.network)
+    states = network.hidden(ids, {"open": count})
+    logits = network.unembed(states[:, :-1])  # [text, pos, vocab]
     if dense is not None:
-        dense_states = dense.network.hidden(ids.to(dense.device))
-        dense_logits = dense.network.unembed(dense_states[:, :-1])
+        dense_network = on_best_kernel(dense.network)
+        dense_states = dense_network.hidden(ids.to(dense.device))
+        dense_logits = dense_network.unembed(dense_states[:, :-1])
 
     results = []
     for text, row in enumerate(rows):

@@ -21,7 +21,7 @@ from ..core.network import Network
 from ..core.pairs import PairRun, at_last, record_outputs, stack_pairs
 from ..core.run import as_array
 from ..core.sweep import Parts, Resolution
-from ..models.kernels import in_bfloat16, with_packed_weights
+from ..models.kernels import in_bfloat16, on_best_kernel
 from ..models.model import Model
 from ..models.plain import Bridge, PlainHeads, pick_logits
 from ..support.checks import PathLike
@@ -60,7 +60,7 @@ class Recorder(Generic[Kind]):
 
     @functools.cached_property
     def network(self) -> Network:
-        return with_packed_weights(self.model.network, self.packs)
+        return on_best_kernel(self.model.network, self.packs)
 
     def outputs(self, ids: Tensor, sites: Sequence[str]) -> dict[str, Tensor]:
         """Return the values [layer, prompt, pos, ...] at `sites`, for a mean ablation."""
@@ -186,13 +186,13 @@ class HeadRecorder(Recorder[Heads]):
 
 
 class RoundedHeadRecorder(HeadRecorder):
-    """Heads, patched by differences in bfloat16."""
+    """A dense model's heads, patched by differences in bfloat16."""
 
     packs = False
 
     @functools.cached_property
     def rounded(self) -> Network:
-        return in_bfloat16(self.model.network)
+        return in_bfloat16(self.model.network, adds_bias=False)
 
     def parts(self, pairs: Sequence[Pair]) -> Iterable[Heads]:
         return heads_of(self.run(pairs, HEAD_SITES, whole=True), self.host, self.rounded)
@@ -228,7 +228,8 @@ def head_recorder(model: Model, plain: bool = False, exact: bool = False) -> typ
     """Choose how to patch the heads of `model`. `exact` overrides its `precision`."""
     if plain or not model.is_fast:
         return PlainHeadRecorder
-    return RoundedHeadRecorder if model.precision == "fast" and not exact else HeadRecorder
+    rounds = model.precision == "fast" and not exact and not model.is_sparse
+    return RoundedHeadRecorder if rounds else HeadRecorder
 
 
 class CircuitRecorder(Recorder[CircuitEdges]):

@@ -20,6 +20,7 @@ from ..models.edits import (
     sizes_of,
 )
 from ..models.edits import indices as checked_indices
+from ..models.kernels import on_best_kernel
 from ..models.model import Model
 from ..support.checks import Count, Integer, Opaque, checked, validated
 from ..support.runtime import analysis, check_room, exact_arithmetic, public
@@ -39,7 +40,7 @@ class PromptRun(Opaque):
     wanted = "a run from sc.run"
 
     def __init__(self, model: Model, ids: Tensor, edits: Sequence[Edit]) -> None:
-        network, length = model.network, ids.shape[-1]
+        network, length = on_best_kernel(model.network), ids.shape[-1]
         self.model, self.network = model, network
         self.tokens, self.sites = model.labels(ids.flatten()), network.sites
         self.seen = {site: Tape() for site in self.sites}

@@ -1,7 +1,7 @@
 """One question, put to the core: the search for its trace, and all the numbers of that trace."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -132,8 +132,8 @@ class Tracer:
         theirs = self.judge.score(self.prompt.background.states[None])
         return float((theirs - self.edges.all).abs().mean()) >= self.least_gain
 
-    def answer(self, seed: int, given: np.ndarray | None = None) -> Arrays:
-        """Search for the trace, or take the set `given`, and return its numbers.
+    def answer(self, seed: int, choose: Callable[[], np.ndarray], finds_mlps: bool) -> Arrays:
+        """Return the numbers of the set that `choose` gives, if there is something to explain.
 
         If attention works against the answer, only the baselines are returned.
         """
@@ -142,7 +142,7 @@ class Tracer:
         depends = self.depends
         needs_attention = depends and gain >= self.least_gain
         if needs_attention:
-            live = self.goal.search(seed) if given is None else given
+            live = choose()
         elif self.pair.has_twin or (depends and gain <= -self.least_gain):
             return found
         else:
@@ -169,7 +169,7 @@ class Tracer:
             "needs_attention": np.array(needs_attention),
         }
         found |= self.measure(live, self.prompt.state, seed, is_share=needs_attention)
-        return found | self._each_edge(live, readout) | self._mlps(readout, depends)
+        return found | self._each_edge(live, readout) | self._mlps(readout, depends and finds_mlps)
 
     def measure(self, live: np.ndarray, whole: Tensor, seed: int, is_share: bool = True) -> Arrays:
         """Return the numbers of the set `live`. `whole` is the whole model's last state.
@@ -227,12 +227,12 @@ class Tracer:
             "change": removed.changes,
         }
 
-    def _mlps(self, readout: Readout, depends: bool) -> Arrays:
+    def _mlps(self, readout: Readout, may_have_steps: bool) -> Arrays:
         """Return the MLP steps. Those at the last position are also read out."""
         layers, rows = self.prompt.background.mlps.shape[:2]
         probability = float(self.goal.logits.softmax(-1)[self.prediction])
         without = np.full((layers, rows), probability)
-        if depends:
+        if may_have_steps:
             without = as_array(probability_without_mlps(self.prompt, self.prediction))
         layer, row = np.nonzero(without < (1 - LEAST_LOSS) * probability)
 

@@ -1,16 +1,18 @@
 """`trace`: the few attention edges that are enough for one prediction."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from pydantic import Field
 
 from ..core.links import LEAST_CHANGE
+from ..core.network import Network
 from ..core.readout import NO_WORD
-from ..models.kernels import with_packed_weights
+from ..models.kernels import bfloat16_pays, in_bfloat16, on_best_kernel
 from ..models.model import Model
 from ..models.spans import spans_of
 from ..support.checks import Number, PathLike, Share, Whole
@@ -37,6 +39,15 @@ from .tracer import MessageAblation, Tracer, check_size
 Tolerance = Annotated[Number, Field(gt=0)] | None
 
 
+class Settings(NamedTuple):
+    """The arguments of `trace` that say how to search."""
+
+    threshold: Share
+    tolerance: Tolerance
+    seed: Whole
+    rough: bool = False
+
+
 @analysis
 def trace(
     model: Model,
@@ -51,6 +62,7 @@ def trace(
     texts: Any = None,
     ablation: MessageAblation = "corrupt",
     edges: Trace | Traces | pd.DataFrame | None = None,
+    rough: bool = False,
     seed: Whole = 0,
     force: bool = False,
     cache: PathLike | None = None,
@@ -76,6 +88,8 @@ def trace(
         ablation: With a twin, "zero" explains the whole computation and not only the difference.
         edges: Measure this set and do not search: a trace, a table like its `.edges`, or traces
             with one for each prompt.
+        rough: Take a quick look: the few attention edges with the largest gradients, with no
+            search and no MLP steps. Its numbers are exact, but it may explain little.
         seed: Of the copies, and of the search.
         force: Go on even if the model cannot do the task, or a twin keeps the answer.
         cache: A folder in which results are kept as they come, so that a stopped call resumes.
@@ -117,7 +131,9 @@ def trace(
     if edges is not None:
         tables = zip(questions, _tables(edges, len(questions)), strict=True)
         places = [carried(table, model, model.labels(q.pair.clean)) for q, table in tables]
-    results = _answers(model, task, questions, threshold, tolerance, seed, cache, places)
+    results = _answers(
+        model, task, questions, Settings(threshold, tolerance, seed, rough), cache, places
+    )
 
     # Refuse what cannot be explained, and return the rest.
     if is_one and "places" not in results[0]:
@@ -140,17 +156,12 @@ def trace(
 
 @analysis
 def trace_question(
-    model: Model,
-    question: Any,
-    threshold: Share,
-    tolerance: Tolerance,
-    seed: Whole,
-    cache: PathLike | None,
+    model: Model, question: Any, settings: Settings, cache: PathLike | None
 ) -> Trace:
     """Trace one `Question` that has no twin, such as that of one token of a longer answer."""
     task = lone_task(model, [question])
     check_size(model, task.length)
-    (found,) = _answers(model, task, [question], threshold, tolerance, seed, cache)
+    (found,) = _answers(model, task, [question], settings, cache)
     if "places" not in found:
         raise _nothing_to_explain(model, question, found)
     return _as_trace(model, model.digest, task, question, found)
@@ -160,19 +171,32 @@ def _answers(
     model: Model,
     task: Task,
     questions: Sequence[Question],
-    threshold: float,
-    tolerance: float | None,
-    seed: int,
+    settings: Settings,
     cache: PathLike | None,
     places: Sequence[Any] | None = None,
 ) -> list[Arrays]:
     """Search for each question's trace or, given `places` for each, measure those."""
-    network = with_packed_weights(model.network, packs=places is None)
+    threshold, tolerance, seed, rough = settings
+    searches = not (places or rough)
+    # A GPU would gain nothing from rounding, since a search's products are small.
+    rounds = searches and model.device.type == "cpu" and bfloat16_pays(model.network)
+    network = on_best_kernel(model.network, packs=searches and not rounds)
+
+    @functools.cache  # so that answers from the cache need no copy of the weights
+    def rounded() -> Network | None:
+        return in_bfloat16(network) if rounds else None
 
     def work(chunk: Sequence[tuple[Question, int]]) -> list[Arrays]:
         ((question, index),) = chunk
         tracer = Tracer(model, network, question, task.scorer, threshold, tolerance, bool(places))
-        return [tracer.answer(seed, chosen(tracer.edges, places[index]) if places else None)]
+        given = chosen(tracer.edges, places[index]) if places else None
+
+        def choose() -> np.ndarray:
+            if given is not None:
+                return given
+            return tracer.goal.sketch() if rough else tracer.goal.search(seed, rounded())
+
+        return [tracer.answer(seed, choose, finds_mlps=not rough)]
 
     return map_items(
         f"Tracing, {task.name}, {model.name}",
@@ -180,7 +204,7 @@ def _answers(
         [(question, index if places else 0) for index, question in enumerate(questions)],
         work,
         chunk=1,
-        method=("trace", threshold, tolerance, seed),
+        method=("trace", settings),
         task=task,
         cache=None if places else cache,
     )
@@ -352,7 +376,7 @@ def check_own(model: Model, found: Trace) -> None:
 def tracer_of(model: Model, found: Trace, every: bool = False) -> Tracer:
     """Return a tracer for the question that `found` answers."""
     check_own(model, found)
-    network = with_packed_weights(model.network, packs=False)
+    network = on_best_kernel(model.network)
     return Tracer(model, network, found.question, found.task.scorer, every=every)
 
 

@@ -21,6 +21,7 @@ A mask may also lie between 0 and 1, so a metric has a gradient for it. That gra
 gate as a sigmoid, and so also sees effects that work by opening a closed attention edge.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ from torch import Tensor
 
 from .attention import Layout, Projections, soft_gradients, ungrouped
 from .metrics import Judge
+from .network import Network
 from .references import Prompt
 from .run import as_array, gradients
 from .sites import Hooks, Sites, Tape, compose
@@ -90,6 +92,12 @@ class AttentionEdges(Parts):
 
     def __len__(self) -> int:
         return len(self.candidates)
+
+    def run_by(self, network: Network) -> "AttentionEdges":
+        """Return these attention edges, with their runs made by another copy of the network."""
+        other = copy.copy(self)
+        other.network = network
+        return other
 
     def places(self, chosen: np.ndarray) -> np.ndarray:
         """Return the layer, head, query and key of each of `chosen`, [attention edge, 4]."""
@@ -219,5 +227,5 @@ def _among(kept: Projections, fresh: Projections, positions: Tensor) -> Projecti
     runs, whole = len(fresh.q), {}
     for name, new in fresh.of_keys().items():  # [run, 1, pos, ...]
         old = getattr(kept, name)
-        whole[name] = old.expand(runs, *old.shape[1:]).index_copy(2, positions, new)
+        whole[name] = old.expand(runs, *old.shape[1:]).index_copy(2, positions, new.to(old))
     return fresh._replace(**whole)

@@ -6,9 +6,8 @@ large as the effect of patching most heads. So:
 1. Run the unpatched prompt in float32, and keep the input x0 and output y0 of each linear map.
 2. In a patched run, compute each map as y = y0 + W (x - x0), with only that product in bfloat16.
    Its rounding is now small beside what the patch changed. All other steps stay in float32.
-3. In a sparse model, a *gate* opens an attention edge where its logit is above 0. Even a small
-   error could tip that. `may_have_tipped` finds the runs in which a logit came close to 0, and the
-   caller repeats those in float32.
+
+This is for dense models only. In a sparse one, even a small error could open or close a gate.
 """
 
 import functools
@@ -18,14 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import Layout
 from .block import Block
 from .network import Network
-from .sites import Tape
-
-# A gate logit counts as close to 0 within this share of the largest change that the patch made to
-# any of its query's logits. It is twice bfloat16's rounding error: a rule of thumb, and no bound.
-MARGIN = 2**-7
 
 
 @dataclass(frozen=True)
@@ -34,7 +27,6 @@ class Rounding:
 
     rounded: Network  # its linear maps take and give bfloat16, and add no bias
     seen: dict[tuple[int, str], tuple[Tensor, Tensor]]  # x0 and y0 [pos, ...], by layer and map
-    gate_logits: dict[int, Tensor]  # of the unpatched run, by layer: [head, query, key]
 
     @classmethod
     def of_each(cls, exact: Network, rounded: Network, ids: Tensor) -> list["Rounding"]:
@@ -49,14 +41,9 @@ class Rounding:
 
             return call
 
-        gate_logits = Tape()
-        exact.with_maps(recording).hidden(ids, {"gate_logits": gate_logits})
+        exact.with_maps(recording).hidden(ids)
         return [
-            cls(
-                rounded,
-                {key: (x[prompt], y[prompt]) for key, (x, y) in seen.items()},
-                {layer: logits[prompt] for layer, logits in gate_logits.items()},
-            )
+            cls(rounded, {key: (x[prompt], y[prompt]) for key, (x, y) in seen.items()})
             for prompt in range(len(ids))
         ]
 
@@ -79,15 +66,3 @@ class Rounding:
         difference = torch.empty_like(x, dtype=torch.bfloat16)
         torch.sub(x, x0, out=difference)  # subtracts in float32, and rounds only the result
         return y0.add_(self.rounded.blocks[layer].maps[name](difference))
-
-    def may_have_tipped(self, layer: int, gate_logits: Tensor, layout: Layout) -> Tensor:
-        """Return for each run whether one of its `gate_logits` [run, head, query, key] is near 0.
-
-        Positions before the patch were not run, so the queries are only the prompt's last ones.
-        """
-        queries, keys = gate_logits.shape[2:]
-        unpatched = self.gate_logits[layer][:, keys - queries : keys, :keys]
-        visible = layout.within(self.rounded.blocks[layer].window).visible
-        change = torch.where(visible, gate_logits - unpatched, 0).abs()
-        largest = change.amax((1, 3), keepdim=True)  # [run, 1, query, 1]
-        return (gate_logits.abs() < MARGIN * largest).flatten(1).any(1)

@@ -22,13 +22,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .attention_edges import AttentionEdges
-from .search import Search, draws
+from .attention_edges import ALONE, AttentionEdges
+from .network import Network
+from .search import FIRST_POINTS, Search, draws
 
 SEARCHING, JUDGING = 0, 1  # two streams of random numbers for each seed, which never meet
 JUDGING_ROUNDS = 2  # of four restorations each
 ROUNDING = 1e-6  # the margin that is left even at a threshold of 1
 SAFE_LEAD = 0.25  # in logits
+HARMLESS_MISFIT = 0.1  # that rounding alone may cause, with every attention edge live
+SKETCH_SIZES = (3, 6, 12, 24)
 
 
 def lead_misfit(logits: Tensor, token: int) -> Tensor:
@@ -76,9 +79,30 @@ class Goal:
         lead = lead_misfit(logits, int(self.logits.argmax()))
         return torch.where(is_alone & (lead > 1), misfit.maximum(lead), misfit)
 
-    def search(self, seed: int) -> np.ndarray:
-        """Return a small set that meets this goal."""
-        return Search(self.edges, self.misfit, np.random.default_rng([seed, SEARCHING])).run()
+    def search(self, seed: int, rounded: Network | None = None) -> np.ndarray:
+        """Return a small set that meets this goal.
+
+        `rounded` is a faster and less exact copy of the network. If its rounding is harmless on
+        this prompt, it does the search. The set must then pass a last check in the exact network.
+        """
+        rng = np.random.default_rng([seed, SEARCHING])
+        exact = Search(self.edges, self.misfit, rng)
+        if rounded is not None:
+            quick = Search(self.edges.run_by(rounded), self.misfit, rng)
+            (of_rounding,) = quick.misfits([np.arange(len(self.edges))], [ALONE])
+            if of_rounding <= HARMLESS_MISFIT:
+                return exact.mend(quick.run(), most_passes=1)
+        return exact.run()
+
+    def sketch(self) -> np.ndarray:
+        """Return a few strong attention edges at once, with no search. They may miss this goal."""
+        every = np.arange(len(self.edges))
+        order = np.argsort(-self.edges.integrated_gradients(every, FIRST_POINTS) / self.gain)
+        sets = [order[:size] for size in SKETCH_SIZES]
+        is_alone = torch.ones(len(sets), dtype=torch.bool, device=self.logits.device)
+        misfits = self.misfit(self.edges.states(sets), is_alone)
+        # Take the smallest set that fits, or else the one that comes nearest.
+        return sets[int(misfits.clamp(min=1).argmin())]
 
     def stability(self, live: np.ndarray, seed: int) -> float:
         """Return the stability of the set `live`."""

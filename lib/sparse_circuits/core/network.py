@@ -13,6 +13,7 @@ the pass to a function that reads or replaces the value there.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .attention import Layout, soft_cap
-from .block import Block, Rotation
+from .block import Block, Function, Rotation
 from .gates import Gate
 from .modules import normalise
 from .sites import AXES, Hooks, Sites, compose
@@ -40,7 +41,7 @@ class Network:
     unembedding: Tensor  # [vocab, width]
     cap: float | None = None  # a soft bound on the logits
     recompute: bool = False  # save memory: keep only each layer's input for the backward pass
-    to_logits: nn.Module | None = None  # a faster way to multiply by the whole unembedding
+    to_logits: Function | None = None  # a faster way to multiply by the whole unembedding
     is_widened: bool = False  # it computes in float32, though its weights are kept in bfloat16
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ class Network:
         blocks = tuple(replace(block, gate=gate.to(self.device)) for block, gate in pairs)
         return replace(self, blocks=blocks)
 
-    def with_maps(self, change: Callable[[int, str, nn.Module], nn.Module]) -> "Network":
+    def with_maps(self, change: Callable[[int, str, Any], Any]) -> "Network":
         """Return a view in which each linear map of the blocks is `change(layer, name, map)`."""
         blocks = []
         for layer, block in enumerate(self.blocks):

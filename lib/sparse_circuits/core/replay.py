@@ -15,9 +15,6 @@ pass for each mask, but no number is computed twice, and none that cannot reach 
 The positions before the first difference, the *prefix*, are not run at all, since their keys and
 values were recorded. `plan` works out the tree from the masks alone, before any tensor is touched,
 so the loop over layers never has to wait for a GPU.
-
-A sparse model has *gates*, which set an attention weight to 0 wherever a logit is not above 0. That
-matters here only if the products are rounded to bfloat16, since a small error could tip a gate.
 """
 
 import math
@@ -33,7 +30,6 @@ from .block import Block
 from .differences import Rounding
 from .host import SIMPLE_HOST, Host
 from .network import Network
-from .sites import Sites, Tape
 
 # Rough bounds on the memory that one run needs, for choosing a batch size.
 BYTES_PER_STREAM_ENTRY = 96
@@ -58,7 +54,6 @@ class Level(NamedTuple):
     parent: np.ndarray  # [new row]: the old branch that it comes from
     position: np.ndarray  # [new row]
     patched: np.ndarray  # [new row, head]: whether that head is patched in this layer
-    branch: np.ndarray  # [run]: its old branch
 
 
 def plan(masks: np.ndarray, differs: np.ndarray) -> tuple[list[Level], np.ndarray]:
@@ -90,7 +85,7 @@ def plan(masks: np.ndarray, differs: np.ndarray) -> tuple[list[Level], np.ndarra
         # Number the new rows by branch and then by position, so branch 0 has position p in row p.
         owner, position = has_row.nonzero()
         parent = branch[example][owner]
-        levels.append(Level(rows_of, parent, position, patched[example][owner], branch[1:]))
+        levels.append(Level(rows_of, parent, position, patched[example][owner]))
         # A branch with no row at a position uses that of branch 0. For example, has_row
         # [[1, 1, 1], [0, 1, 1]] gives rows_of [[0, 1, 2], [0, 3, 4]].
         rows_of = np.where(has_row, has_row.cumsum().reshape(has_row.shape) - 1, positions)
@@ -122,13 +117,7 @@ def replay(
     distinct = distinct.reshape(-1, *masks.shape[1:])
 
     def run_batch(batch: slice) -> Tensor:
-        own = distinct[batch]
-        states, is_doubtful = _run_tree(recording, ablated, differs, own, host, rounding)
-        if rounding and network.blocks[0].gate and is_doubtful.any():
-            # Rounding may have opened or closed an attention edge, so repeat those runs exactly.
-            again = own[is_doubtful.cpu().numpy()]
-            states[is_doubtful], _ = _run_tree(recording, ablated, differs, again, host, None)
-        return states
+        return _run_tree(recording, ablated, differs, distinct[batch], host, rounding)
 
     for_each_token = (
         BYTES_PER_STREAM_ENTRY * network.width + BYTES_PER_ATTENTION_EDGE * differs[0].size
@@ -145,8 +134,8 @@ def _run_tree(
     masks: np.ndarray,
     host: Host,
     rounding: Rounding | None,
-) -> tuple[Tensor, Tensor]:
-    """Return each run's last state, and whether rounding may have tipped one of its gates."""
+) -> Tensor:
+    """Return the last state of each run in one batch."""
     network, ids, projections = recording
     device, length = network.device, len(ids)
 
@@ -163,7 +152,6 @@ def _run_tree(
     position = torch.arange(length - prefix, device=device)  # [row]
     resid = network.embed(ids[prefix:], prefix + position)  # [row, width]
     rotations = network.rotations(prefix + position[None])
-    is_doubtful = torch.zeros(len(masks), dtype=torch.bool, device=device)
 
     for layer, level in enumerate(levels):
         # Compute each old row's query, key and value.
@@ -174,17 +162,14 @@ def _run_tree(
         fresh = block.project(resid, rotation)
 
         # Lay the rows out as one whole text for each old branch, and attend.
-        rows_of, parent, position, patched, branch = (
+        rows_of, parent, position, patched = (
             torch.from_numpy(array).to(device, non_blocking=True) for array in level
         )
         first_query = length - 1 if layer == len(levels) - 1 else prefix
         layout = Layout.causal(length, device, first_query)
         inputs = _as_texts(fresh, projections[layer].at(slice(prefix)), rows_of, first_query)
-        gate_logits = Tape()  # a hook that keeps the value which it sees
-        z = block.attend(inputs, layout, Sites({"gate_logits": [gate_logits]}, layer))
-        if rounding and block.gate:
-            is_doubtful |= rounding.may_have_tipped(layer, gate_logits[layer], layout)[branch]
-        del fresh, inputs, gate_logits
+        z = block.attend(inputs, layout)
+        del fresh, inputs
 
         # Give each new row its parent's z and residual stream, and patch its heads.
         z = z[parent, prefix + position - first_query]  # [new row, head, d_head]
@@ -201,7 +186,7 @@ def _run_tree(
         ):
             rows.copy_(block_for(layer, their_positions).finish(rows, their_z))
 
-    return network.final_norm(resid[torch.from_numpy(final_rows).to(device)]), is_doubtful
+    return network.final_norm(resid[torch.from_numpy(final_rows).to(device)])
 
 
 def _as_texts(

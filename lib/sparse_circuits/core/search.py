@@ -170,11 +170,11 @@ class Search:
                 cut //= 2
         return live
 
-    def mend(self, live: np.ndarray) -> np.ndarray:
+    def mend(self, live: np.ndarray, most_passes: int = MOST_PASSES) -> np.ndarray:
         """Step 3. Add attention edges until the set passes enough restorations in a row."""
         passes = failures = 0
         while len(live) < len(self.edges):
-            if passes >= min(MOST_PASSES, FEWEST_PASSES + len(live) // EDGES_PER_PASS):
+            if passes >= min(most_passes, FEWEST_PASSES + len(live) // EDGES_PER_PASS):
                 break
             restorations = draws(self.rng, rounds=2)
             if passes == 0:  # this set has not yet been run alone

@@ -151,6 +151,10 @@ class Edit(Opaque):
         term = GATE_TERMS.get(self.site, "")
         return [self.site, term] if self.takes_gate_term and term in network.sites else [self.site]
 
+    def first_position(self, network: Network, length: int) -> int:
+        """Return the first position that it changes in a prompt of that length."""
+        return int(self._by_layer()[0]._places(network, length, length)["pos"].min())
+
     def _hook(self, network: Network, prompt: int, total: int, first: int) -> Hook:
         layers = layers_of(network, self.site, self.layer)
         places, source = self._places(network, prompt, total), self.change

@@ -19,8 +19,6 @@ from ..support.checks import Count, Number
 from ..support.errors import InputError, check_choice
 from ..support.runtime import (
     check_room,
-    free_bytes,
-    has_fast_bf16,
     own_bars,
     pick_device,
     pick_dtype,
@@ -30,6 +28,7 @@ from ..support.runtime import (
 from .adapter import load_adapter, read_card, trained_length
 from .export import exported_tokenizer, is_exported, take_gates
 from .families import describe
+from .kernels import bfloat16_pays
 from .model import Model, check_same_tokens, sharing_weights
 from .modeling_sparse import place_tokens
 from .sources import (
@@ -50,7 +49,6 @@ PLAIN_MODULES = (
     "transformers_modules.",
     place_tokens.__module__,
 )
-NARROWEST = 512  # from this width of the residual stream on, linear maps take most of the time
 NOT_CAUSAL = "is not a causal language model: its tokens read later ones. Give one like GPT-2."
 
 
@@ -95,7 +93,8 @@ def load_model(
             that `model` takes, or as a loaded `Model`. By default, it is the one that the adapter
             was trained on.
         precision: "exact" patches heads in full precision. "fast" computes the changes that a
-            patch makes in bfloat16. "auto" chooses "fast" where that saves time.
+            patch makes in bfloat16, if the model is dense and that saves time. "auto" does the
+            same, and takes a model that "fast" would refuse.
         revision: A branch, tag or commit of a model on the hub.
         context: The most tokens that a prompt may have. By default, this is a dense model's
             window, or the length that a sparse model was trained on.
@@ -140,7 +139,7 @@ def load_model(
 
 
 def _precision(model: Model, asked: str) -> str:
-    """Return "fast" or "exact", whichever was asked for or suits the model."""
+    """Return "fast" if it was allowed and saves time, and otherwise "exact"."""
     if not model.is_fast or model.network.dtype != torch.float32:
         if asked == "fast":
             raise InputError(
@@ -148,16 +147,9 @@ def _precision(model: Model, asked: str) -> str:
                 "it out."
             )
         return "exact"
-
-    # Weights in float32 need a copy in bfloat16. A weight takes two bytes, and two operations.
-    copy_bytes = model.flops_per_token if model._hf.dtype == torch.float32 else 0
-    if asked == "fast":
-        check_room("A copy in bfloat16", copy_bytes, model.device, 'Use precision="exact".')
-    if asked != "auto":
-        return asked
-    # A sparse model gains nothing, because it repeats the runs in which a gate is about to tip.
-    pays = has_fast_bf16(model.device) and model.network.width >= NARROWEST and not model.is_sparse
-    return "fast" if pays and 2 * copy_bytes <= free_bytes(model.device) else "exact"
+    # Rounding can tip a sparse model's gates, and then it is no small error.
+    pays = asked != "exact" and not model.is_sparse and bfloat16_pays(model.network)
+    return "fast" if pays else "exact"
 
 
 def _base(base: Any, adapter: Path, device: Any, dtype: Any, options: _Options) -> Model:

@@ -26,6 +26,7 @@ from .adapter import trained_length
 from .edits import Edit, hooks_of
 from .families import FAMILIES, describe
 from .identity import exact_hash
+from .kernels import on_best_kernel
 from .lens import boot
 from .prompts import as_ids, chat_text, is_chat
 from .sampling import sample
@@ -274,14 +275,15 @@ class Model(Opaque):
         ids = self.checked_ids(ids)
         if not self.is_fast:
             return self._hf(ids).logits
-        return self.network.unembed(self.network.hidden(ids))
+        network = on_best_kernel(self.network)
+        return network.unembed(network.hidden(ids))
 
     @analysis
     def patterns(self, ids: Any) -> Tensor:
         """Return the attention weights [batch, layer, head, query, key]. A closed one is 0."""
         ids, patterns = self.checked_ids(ids), Tape()
         if self.is_fast:
-            self.network.hidden(ids, {"pattern": patterns})
+            on_best_kernel(self.network).hidden(ids, {"pattern": patterns})
             return patterns.stack(1)
         layers, _ = self.shape
         found = self._eager(ids, output_attentions=True).attentions or ()
@@ -329,8 +331,9 @@ class Model(Opaque):
         start = self.checked_ids(self.prompt_ids(prompt))
         length = start.shape[1] + tokens
         self.check_length(length)
-        network = replace(self.network, unembedding=self.network.unembedding[: self.vocab])
-        self.check_finite(network.unembedding)
+        unembedding = self.network.unembedding[: self.vocab]
+        self.check_finite(unembedding)
+        network = on_best_kernel(replace(self.network, unembedding=unembedding))
         each = [edits] if isinstance(edits, Edit) else edits
 
         def hooks(first: int) -> list[Hooks]:

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.modules import weight
 from ..core.network import Network
 from .adapter import Updated
+from .kernels import FrozenLinear
 
 NORMS = ("norm1", "norm2", "q_norm", "k_norm", "after_attention", "after_mlp")  # of a Block
 
@@ -28,35 +28,19 @@ class _WideParameters(dict[str, Any]):
         return None if stored is None else stored.float()
 
 
-class _Product(torch.autograd.Function):
-    """A linear map whose backward pass widens the weight again, and so need not keep it."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, linear: "WideLinear") -> Tensor:
-        context.linear = linear
-        return F.linear(x, linear.weight, linear.bias)
-
-    @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ context.linear.weight, None
-
-
-class WideLinear(nn.Module):
-    """A float32 view of the linear map `stored`."""
-
-    bias: Tensor | None
+class WideLinear(FrozenLinear):
+    """A float32 view of the linear map `stored`. The backward pass widens its weight again."""
 
     def __init__(self, stored: Any) -> None:
-        super().__init__()
         self.stored = stored
-        self._parameters = _WideParameters(bias=stored.bias)
 
-    @property
-    def weight(self) -> Tensor:
-        return weight(self.stored).T.float()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _Product.apply(x, self)
+    def __getattr__(self, name: str) -> Tensor | None:
+        """Return the `weight` or the `bias`, widened anew each time that it is read."""
+        if name == "weight":
+            return weight(self.stored).T.float()
+        if name == "bias":
+            return None if self.stored.bias is None else self.stored.bias.float()
+        raise AttributeError(name)
 
 
 class WideEmbedding(nn.Module):
@@ -71,7 +55,7 @@ class WideEmbedding(nn.Module):
         return self.weight[ids].float() * self.scale
 
 
-def _wide_map(layer: int, name: str, linear: nn.Module) -> nn.Module:
+def _wide_map(layer: int, name: str, linear: nn.Module) -> Any:
     return linear if isinstance(linear, Updated) else WideLinear(linear)  # that widens by itself
 
 

@@ -11,14 +11,13 @@ from ..analyses.questions import (
     varied_positions,
 )
 from ..analyses.trace_results import Trace
-from ..analyses.traces import trace, trace_question
+from ..analyses.traces import Settings, trace, trace_question
 from ..models.model import Model
 from ..models.spans import spans_of
 from ..support.errors import InputError
 from ..viewer.data import Data, heading
 from ..viewer.words import token_names
 
-ROUGH_THRESHOLD, ROUGH_TOLERANCE = 0.6, 1.0
 TOLERANCE = 0.15  # of a faithful trace, if the notebook has no such parameter
 ANSWER_TOKENS = 32  # the most that a chat model may answer
 
@@ -67,14 +66,13 @@ def find_trace(
 ) -> Trace:
     """Return the rough or the faithful trace of one model."""
     threshold, tolerance = settings["threshold"], settings.get("tolerance", TOLERANCE)
-    if is_rough:
-        threshold = min(threshold, ROUGH_THRESHOLD)
-        tolerance = None if tolerance is None else max(tolerance, ROUGH_TOLERANCE)
     seed, cache = settings["seed"], settings["cache"]
     if request.answer_ids:
         so_far = list(request.answer_ids[: request.token + 1])
         question = _questions(model, request, so_far, seed)[-1]
-        return trace_question(model, question, threshold, tolerance, seed, cache)
+        return trace_question(
+            model, question, Settings(threshold, tolerance, seed, is_rough), cache
+        )
     return trace(
         model,
         request.wrapped(request.prompt),
@@ -84,6 +82,7 @@ def find_trace(
         vary=list(request.vary) or None,
         threshold=threshold,
         tolerance=tolerance,
+        rough=is_rough,
         seed=seed,
         force=settings["force"],
         cache=cache,

@@ -20,9 +20,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core.attention import Layout
+from ..core.network import Network
 from ..core.objective import Batch
 from ..models.model import Model
-from ..models.sampling import FREE, sample
+from ..models.sampling import FREE, draws_for, sample
 from ..support import ranks
 from ..support.errors import InputError
 from ..support.files import read_tensors, write_tensors
@@ -34,7 +35,8 @@ from .seeds import rng_for, seed_for
 from .text import Text, opening_rows, user_rows
 
 POOL = "pool.safetensors"
-TOKENS_AT_ONCE = 2**14  # fixed, so that the sampled text does not depend on free memory
+TOKENS_AT_ONCE = 2**14  # in one block of sampled rows
+SAMPLING_SHARE = 1 / 4  # of a GPU's memory, for the keys and values of the rows that it samples
 COMMON = 2000  # The loss covers this many of the commonest tokens,
 LIKELY = 100  # this many of the likeliest ends of each rehearsed sentence,
 TAIL = 2000  # and this many of the rest, drawn at random and weighted up to stand for it.
@@ -62,6 +64,19 @@ class Totals(NamedTuple):
 
     tokens: int  # A token counts each time that it is trained on.
     longest: int  # tokens in the longest text or sentence
+
+
+def blocks_at_once(network: Network) -> int:
+    """Return how many blocks of rows to sample together. A GPU is idle on only one.
+
+    This follows the device's whole memory and not what is free, so a resumed run rounds alike.
+    """
+    if network.device.type != "cuda":
+        return 1
+    memory = torch.cuda.get_device_properties(network.device).total_memory
+    # A token has a key and a value in each layer, and its final state is kept and then joined.
+    each_token = (2 * len(network.blocks) + 2) * network.width * network.dtype.itemsize
+    return max(1, int(SAMPLING_SHARE * memory / (TOKENS_AT_ONCE * each_token)))
 
 
 class Batches:
@@ -156,14 +171,21 @@ class Batches:
             text = self._read(index)[:, kind.rows, : kind.length].flatten(0, 1)
             given = text.clamp(min=0)  # The teacher may read anything as padding.
             known = kind.length
-        parts = list(enumerate(given.split(max(1, TOKENS_AT_ONCE // kind.length))))
 
-        def work(mine: Sequence[tuple[int, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        # Each block of rows has its own random numbers, whatever device samples it.
+        rows = max(1, TOKENS_AT_ONCE // kind.length)
+        draws = [
+            draws_for(block, rng_for(self.seed, kind.prefix + "text", index, number))
+            for number, block in enumerate(given.split(rows))
+        ]
+        rows *= blocks_at_once(network)
+        parts = list(zip(given.split(rows), torch.cat(draws, 1).split(rows, 1), strict=True))
+
+        def work(mine: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
             done = []
-            for number, start in bar(mine, "Gathering text", leave=False):
-                rng = rng_for(self.seed, kind.prefix + "text", index, number)
+            for start, own in bar(mine, "Gathering text", leave=False):
                 start = start.to(model.device)
-                ids, states = sample(network, start, kind.length, recipe.temperature, rng, known)
+                ids, states = sample(network, start, kind.length, recipe.temperature, own, known)
                 done.append((ids.cpu(), states.half().cpu()))
             return done
 
@@ -176,8 +198,9 @@ class Batches:
     def _load(self, index: int) -> None:
         """Make a pool the current one. Gather it, unless the folder holds it already."""
         header: dict[str, Any] = {}
-        with contextlib.suppress(InputError):  # A missing or damaged pool is gathered again.
-            self.pool, header = read_tensors(self.file)
+        if not self.pool:  # Otherwise the file holds the pool that this run has just used up.
+            with contextlib.suppress(InputError):  # A missing or damaged one is gathered again.
+                self.pool, header = read_tensors(self.file)
         ranks.barrier()
         if header.get("index") != index:
             self.pool = {}

@@ -1,25 +1,18 @@
 """Training's copy of the frozen weights, in bfloat16 where that is faster."""
 
-import copy
 from dataclasses import replace
 
 import torch
 from torch import nn
 
 from ..core.network import Network
+from ..models.kernels import in_bfloat16
 from ..models.model import Model
 from ..support.runtime import free_bytes, has_fast_bf16
 from ..support.texts import read_texts
 
 HARMLESS = 2e-3  # nats of KL divergence that rounding may cost
 PROBE_TOKENS = 64  # of the evaluation text, on which that cost is measured
-
-
-def _rounded(layer: int, name: str, linear: nn.Module) -> nn.Module:
-    """Return a copy of a linear map in bfloat16, which also rounds its input."""
-    rounded = copy.deepcopy(linear).bfloat16()
-    rounded.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
-    return rounded
 
 
 def _rounding_cost(model: Model, rounded: Network) -> float:
@@ -47,7 +40,7 @@ def working_copy(model: Model) -> Network:
     unembedding = exact.unembedding
     if not exact.cap:
         unembedding = unembedding - unembedding.mean(0)
-    rounded = replace(exact, unembedding=unembedding.bfloat16()).with_maps(_rounded)
+    rounded = in_bfloat16(replace(exact, unembedding=unembedding.bfloat16()), packs=False)
     if _rounding_cost(model, rounded) < HARMLESS:
         return rounded
 
