@@ -38,7 +38,8 @@ lab: $(READY)  ## the interactive explorer
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks/explore.ipynb
 
 bench: $(READY)  ## timings, into benchmarks/results/; run it on an idle machine
-	$(BIN)/python benchmarks/patching.py
+	$(BIN)/python benchmarks/calls.py
+	$(BIN)/python benchmarks/fast_paths.py
 	$(BIN)/python benchmarks/rounding.py
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/edges.py
@@ -46,6 +47,7 @@ bench: $(READY)  ## timings, into benchmarks/results/; run it on an idle machine
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/trace_sizes.py gpt2 sparse-gpt2
+	$(BIN)/python benchmarks/trace_sizes.py gpt2 sparse-gpt2 --exact -n 10
 	$(BIN)/python benchmarks/tokens.py
 	$(BIN)/python tools/tables.py
 

@@ -17,7 +17,8 @@ for name in MODELS:
     for dtype in ("float32", "bfloat16"):
         model = sc.load_model(name, dtype=dtype, precision="exact")
         task = sc.load_task("ioi", model, PROMPTS)
-        each = {"reference": model.in_float32(), "fast": replace(model, precision="fast")}
+        each = {"reference": model.in_float32()}
+        each |= {} if model.is_sparse else {"fast": replace(model, precision="fast")}
         each |= {"exact": model} if dtype == "bfloat16" else {}
         effects = {key: sc.patch_heads(one, task).values for key, one in each.items()}
         options = {"ranking": "random", "grid": 16, "force": True}

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from sparse_circuits.analyses.curves import with_interval
@@ -17,7 +18,7 @@ from sparse_circuits.support.files import read_json, write_text
 ROOT = Path(__file__).parents[1]
 PUBLISHED = read_json(ROOT / "data" / "published.json")
 TRACE_SIZES = ROOT / "benchmarks" / "results" / "trace_sizes.csv"
-GPT2S = ("gpt2", "sparse-gpt2")
+CALLS = TRACE_SIZES.with_name("calls.csv")
 Rows = Iterator[list[str]]  # the header comes first
 
 
@@ -209,23 +210,35 @@ def coverage() -> Rows:
         yield [str(kind), f"{shares.mean():.1%}", f"{shares.min():.1%}"]
 
 
+def _seconds(value: float) -> str:
+    return "" if pd.isna(value) else f"{value:.{2 if value < 10 else 0}f}"
+
+
 def speed() -> Rows:
-    patching, edges, heads = map(_benchmark, ("patching", "gradients", "heads"))
-    dense, eap_ig = patching["dense"], edges["eap_ig"]
-    traces = pd.read_csv(TRACE_SIZES).query("varied == 'whole prompt'")
-    yield ["job", "seconds, dense", "seconds, sparse", "peer's seconds, dense", "hardware"]
-    peer, hardware = f"TransformerLens: {dense['peer']:.0f}", patching["hardware"]
-    exact = (f"{patching[side]['exact']:.0f}" for side in ("dense", "sparse"))
-    yield ["patching all heads, 20 prompts", *exact, peer, hardware]
-    yield ['the same, with `precision="fast"`', f"{dense['fast']:.0f}", "", peer, hardware]
-    for job, times, peer, record in (
-        ("EAP-IG, 20 prompts", eap_ig, "auto-circuit", edges),
-        ("one head's statistics", heads, "the direct product", heads),
-    ):
-        peers = f"{peer}: {times['peer_seconds']:.0f}"
-        yield [job, f"{times['seconds']:.1f}", "", peers, record["hardware"]]
-    medians = (f"{traces['cpu_seconds'][traces['model'] == name].median():.0f}" for name in GPT2S)
-    yield ["one trace of a whole prompt", *medians, "", traces["hardware"].iloc[0]]
+    table, peers = pd.read_csv(CALLS), ["transformers", "TransformerLens", "auto-circuit"]
+    edges = _benchmark("gradients")["eap_ig"]
+    own_run = {"call": "attribute_edges", "interface": "Python", "input": "20 prompts"}
+    own_run |= {"seconds": edges["seconds"], "auto-circuit": edges["peer_seconds"]}
+    table.loc[table["call"].eq("attribute_edges")[::-1].idxmax() + 0.5, [*own_run]] = own_run
+    table = table.assign(lead=table[peers].min(axis=1) / table["seconds"]).sort_index()
+    yield ["call", "from", "input", "ours", *peers, "lead", "share of peak"]
+    for _, row in table.iterrows():
+        name, comma, variant = row["call"].partition(",")
+        call = f"`{name}`{comma}{variant}" if row["interface"] != "explorer" else name
+        lead = "" if pd.isna(row["lead"]) else f"{row['lead']:.1f}x"
+        share = "" if pd.isna(row["share_of_peak"]) else f"{row['share_of_peak']:.0%}"
+        times = map(_seconds, row[["seconds", *peers]])
+        yield [call, row["interface"], row["input"], *times, lead, share]
+
+
+def rounded_search() -> Rows:
+    yield ["model", "traces", "size, over an exact search's", "speed, over an exact search's"]
+    exact = pd.read_csv(TRACE_SIZES.with_stem("trace_sizes_exact"))
+    both = pd.read_csv(TRACE_SIZES).merge(exact, on=["model", "varied", "prompt"])
+    for model, rows in both[both["needs_attention_x"]].groupby("model"):
+        size = np.exp(np.log(rows["size_x"] / rows["size_y"]).mean())
+        speed = rows["cpu_seconds_y"].sum() / rows["cpu_seconds_x"].sum()
+        yield [f"`{model}`", str(len(rows)), f"{size:.2f}", f"{speed:.2f}"]
 
 
 def _filled(marked: re.Match[str]) -> str:

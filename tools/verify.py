@@ -106,7 +106,9 @@ def _healing(figure: Figure) -> Iterator[Check]:
 def derived(figure: Figure) -> Iterator[Check]:
     """What follows from the files alone."""
     names = [*map(figure.given.get, ("sparse", "second_sparse", "earlier"))]
-    names += figure.given.get("others", [])
+    if figure.name == "frontier":
+        names = figure.given["sparse"]
+    names = [*names, *figure.given.get("others", [])]
     drawn_from = [model["adapter_sha256"] for model in figure.record["models"]]
     for folder in filter(None, map(adapter_folder, filter(None, names))):
         is_current = read_json(folder / "card.json")["sha256"] in drawn_from
@@ -116,6 +118,9 @@ def derived(figure: Figure) -> Iterator[Check]:
         yield "rows", pd.DataFrame(figure.headline["rows"])[numbers.columns], numbers
         yield "ratios", numbers["ratio"], numbers["dense"] / numbers["sparse"]
         yield from _healing(figure)
+    if figure.name == "frontier":
+        numbers = figure.table[["value", "low", "high", "dense", "sparse", "gap"]]
+        yield "rows", pd.DataFrame(figure.headline["rows"])[numbers.columns], numbers
     if figure.name == "addition":
         numbers = figure.table.select_dtypes("number")
         yield "scores", pd.DataFrame(figure.headline["scores"])[numbers.columns], numbers
@@ -271,13 +276,28 @@ def rankings(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     yield task.title, [stored[side]["needed"] for side in ("dense", "sparse")], found.counts
 
 
+def frontier(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
+    """One model's ratio of heads for one skill."""
+    given, rows = figure.given, figure.table.query("measure == 'heads for a skill'")
+    if not len(rows):
+        return
+    dense, sparse = load_pair(given["dense"], str(rng.choice(given["sparse"])))
+    name = str(rng.choice(given["skills"]))
+    task = sc.load_task(name, dense, given["skill_prompts"], given["seed"])
+    row = rows[(rows["of"] == task.title) & (rows["model"] == sparse.name)].iloc[0]
+    if row["can_do"]:
+        options = {"ablation": "mean", "grid": given["grid"], "seed": given["seed"]}
+        found = sc.compare(dense, sparse, task, given["threshold"], **options)
+        yield f"{task.title}, {sparse.name}", row[["dense", "sparse"]], found.counts
+
+
 def addition(figure: Figure, rng: np.random.Generator) -> Iterator[Check]:
     """Nothing: its models are not kept, and training on other hardware gives other ones."""
     yield from ()
 
 
 SAMPLES = [explained_effect, cumulative_mass, head_statistics, mechanism, circuits, robustness]
-SAMPLES += [rankings, addition]
+SAMPLES += [rankings, addition, frontier]
 
 
 def failures(folder: Path, seed: int | None) -> Iterator[str]:

@@ -117,13 +117,12 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (tiny.ROOT / page).read_text(), re.S)
 
 
-def test_the_readmes_example_finds_the_heads_that_copy_mary():
+def test_the_readmes_example_turns_tokyo_into_rome():
     made = {}
     exec(examples("README.md")[0], made)
-    movers = made["trace"].edges.query("key_token == ' Mary' and query == 14 and layer >= 9")
-    assert movers["says"].str.contains("Mary").any()
-    assert made["before"].top(1)["token"].item() == " Mary"
-    assert made["after"].top(1)["token"].item() == " John"
+    assert (9, 8) in made["trace"].heads
+    assert made["before"].top(1)["token"].item() == " Tokyo"
+    assert made["after"].top(1)["token"].item() == " Rome"
 
 
 def test_a_task_of_ones_own_becomes_a_tested_diagram_in_ten_lines(tmp_path, monkeypatch):

@@ -17,15 +17,17 @@ from sparse_circuits.support.files import NOTEBOOKS
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 LONG = (
     "circuits",
+    "frontier",
     "interventions",
     "mechanism",
     "rankings",
     "robustness",
     "sparsify",
 )  # papermill runs each too
-MECHANISM = tiny.swapped(tiny.RECORDS[2]) | {"n_prompts": 1, "n_tested": 2, "force": True}
+MECHANISM = tiny.swapped(tiny.RECORDS[2]) | {"n_prompts": 2, "n_tested": 2, "force": True}
 
 MASK = {"fit_prompts": 4, "updates": 2}
+FRONTIER = {"n_prompts": 2, "skill_prompts": 2, "mass_prompts": 2, "trace_prompts": 1}
 TOY = {"layers": 2, "heads": 2, "dense_steps": 150, "n_seeds": 1, "n_prompts": 12}
 
 
@@ -100,6 +102,7 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
         ("sparsify", {"steps": 2, "n_prompts": 2, "length": 100}),
         ("interventions", {"n_prompts": 2}),
         ("mechanism", MECHANISM),
+        ("frontier", {"tasks": "ioi", "grid": 4} | FRONTIER),
     ],
 )
 def test_the_other_notebooks_run(folders, tmp_path, name, values):
@@ -253,6 +256,7 @@ def test_every_cell_can_be_run_twice(folders, tmp_path, name):
             part.save_pretrained(tmp_path / "tiny")
         values |= {"dense": str(tmp_path / "tiny"), "questions": ["Who is [Mary]?"]}
         values |= {"reply_tokens": 2}
+    values |= FRONTIER if name == "frontier" else {}
     values |= MASK | {"grid": 4} | (TOY if name == "addition" else {})
     variables = tiny.run_cells(NOTEBOOKS / f"{name}.ipynb", values, times=2)
     if name == "addition":
@@ -274,6 +278,12 @@ def test_every_cell_can_be_run_twice(folders, tmp_path, name):
         record = json.loads((tmp_path / f"{name}.json").read_text())
         assert [model["name"] for model in record["models"]] == ["tiny", "Sparse tiny (sparse)"]
         assert not pd.read_csv(tmp_path / f"{name}.csv").duplicated().any()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_notebook_can_be_planned(name, capsys):
+    assert main(["figures", name, "--preset", "full", "--dry-run"]) == 0
+    assert name in capsys.readouterr().out
 
 
 def test_a_corruption_goes_to_the_tasks_that_have_it(tmp_path):

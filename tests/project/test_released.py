@@ -1,18 +1,22 @@
 """What was stored with a released version still opens.
 
-`released/v1` was written by the first release, on a tiny random model. Never regenerate it.
+`released/v1` was written by `4cbc556` and `released/v2` by `0ec2858`, on tiny random models.
+Never write them again. The tests of training and of exports open the rest of `released/v2`.
 """
 
 import json
 import shutil
 
+import pandas as pd
 import pytest
 
 import sparse_circuits as sc
 import tiny
 import verify
+from sparse_circuits.cli import main
 from sparse_circuits.models import sources
 from sparse_circuits.models.adapter import read_card
+from sparse_circuits.notebook.publish import read_record
 from sparse_circuits.train.stages import read_stages
 
 V1 = tiny.ROOT / "tests" / "released" / "v1"
@@ -78,3 +82,16 @@ def test_a_figure_opens_and_its_sample_follows_from_its_models(monkeypatch, caps
     monkeypatch.chdir(V1)
     assert list(verify.failures(V1 / "figure", seed=0)) == []
     assert "skipped its counts, for an earlier definition" in capsys.readouterr().out
+
+
+def test_a_traces_files_open_and_can_be_replaced(tmp_path):
+    folder = shutil.copytree(V1.with_name("v2") / "trace", tmp_path / "trace")
+    record, prompt = read_record(folder / "trace.json"), "When Mary and John went to the store"
+    (stored,) = record["headline"]["traces"]
+    model, edges = sc.load_model(V1 / "adapter", device="cpu"), pd.read_csv(folder / "trace.csv")
+    found = sc.trace(model, prompt, edges=edges)
+    assert found.probability == pytest.approx(stored["probability"], rel=1e-3)
+    assert sorted(found.summary()["places"]) == sorted(stored["places"])
+
+    assert main(["trace", str(V1 / "adapter"), "--prompt", prompt, "--out", str(folder)]) == 0
+    assert read_record(folder / "trace.json")["definitions"]["trace"] == "mean messages"

@@ -87,10 +87,11 @@ def _held_together(parameters: Mapping[str, Any]) -> Iterator[tuple[list[str], s
     """Yield each group of models that a shipped notebook holds at once, with its work in words."""
     for prefix in ("", "second_"):
         if dense := parameters.get(f"{prefix}dense"):
-            work = f"{parameters.get(f'{prefix}n_prompts')} prompts"
+            work = f"{parameters.get(f'{prefix}n_prompts', 'typed')} prompts"
             if tasks := parameters.get(f"{prefix}tasks"):
                 work += f" of {', '.join(tasks)}"
-            yield [dense, parameters[f"{prefix}sparse"]], work
+            sparse = parameters.get(f"{prefix}sparse", [])  # one name, or any number of them
+            yield [dense, *([sparse] if isinstance(sparse, str) else sparse)], work
     for key, count in (("models", "heads_per_layer"), ("smaller_models", "compared_per_layer")):
         for model in parameters.get(key, []):
             yield [model], f"{parameters[count] or 'all'} of each layer's heads"

@@ -113,14 +113,14 @@ def _column_inches(roles: Sequence[str]) -> float:
 
 
 def mechanism_figure(results: Sequence[Mechanism | MechanismTest]) -> Figure:
-    """Draw mechanisms side by side, under one legend."""
+    """Draw mechanisms one below the other, with one legend."""
     mechanisms = [_untested(result) for result in results]
     widths = [
         0.9 + ROOM_FOR_BOXES + (len(roles) - 0.5) * _column_inches(roles)
         for roles in map(_roles, mechanisms)
     ]
-    height = 1.9 + INCHES_PER_LINE * max(3, *(_boxes(m)["height"].sum() for m in mechanisms))
-    axes = panels(len(results), float(np.mean(widths)), height, width_ratios=widths)
+    heights = [1.9 + INCHES_PER_LINE * max(3, _boxes(m)["height"].sum()) for m in mechanisms]
+    axes = panels(1, max(widths), float(np.mean(heights)), len(results), height_ratios=heights)
     for result, ax in zip(results, axes, strict=True):
         draw_mechanism(result, ax)
     key = [
