@@ -1,7 +1,8 @@
 """What a set of attention edges has to achieve, in order to count as the trace of a prediction.
 
 An *attention edge* is one query-key pair of one head. One that is *live* works as usual, and any
-other sends what it sends on average on other versions of the prompt.
+other sends its mean message, its weight times its value, over copies of the prompt in which some
+tokens were replaced. A set is run *alone* if no other attention edge is live.
 
 Let m be a metric of the prediction with only the set live, m_0 with none, and m_all with all. The
 metric is a task's own, or an answer's log probability, or minus the KL divergence from the whole
@@ -72,10 +73,11 @@ class Goal:
         if not self.keeps_top:
             return (judge.score(states)[0] - self.edges.all).abs() / margins
 
+        # Here the metric is minus the KL divergence, so m_all is 0.
         logits = self.edges.network.unembed(states[0])  # once, for both rules
         misfit = -judge.metric.score(judge.pairs[0], logits, self.logits) / margins
-        # Count the top token's lead only if another token overtakes it. The race may be close in
-        # the whole model too, and a part of the model cannot be asked to make it clearer.
+        # Penalise a run only if another token has overtaken the top one. A narrow lead is fine,
+        # since the whole model's may be narrow too.
         lead = lead_misfit(logits, int(self.logits.argmax()))
         return torch.where(is_alone & (lead > 1), misfit.maximum(lead), misfit)
 
@@ -83,7 +85,8 @@ class Goal:
         """Return a small set that meets this goal.
 
         `rounded` is a faster and less exact copy of the network. If its rounding is harmless on
-        this prompt, it does the search. The set must then pass a last check in the exact network.
+        this prompt, it does the search. The set must then pass a last check in the exact network,
+        and gains attention edges until it does.
         """
         rng = np.random.default_rng([seed, SEARCHING])
         exact = Search(self.edges, self.misfit, rng)
