@@ -166,15 +166,21 @@ def _kernel_manager(variables: dict[str, str]) -> type:
     return OwnKernel
 
 
+def _is_passing(output: Any) -> bool:
+    """Return whether an output is a message, or a widget such as a download's progress bar."""
+    is_widget = "application/vnd.jupyter.widget-view+json" in output.get("data", {})
+    return is_widget or output.get("name") == "stderr"
+
+
 def _tidy(notebook: Any) -> None:
-    """Drop what belongs to this one run: paths, times, and messages on standard error."""
+    """Drop what belongs to this one run: paths, times, messages and widgets."""
     for key in ("papermill", "widgets"):
         notebook.metadata.pop(key, None)
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}
         if cell.cell_type == "code":
             cell.source = cell.source.rstrip()  # ruff rejects the newline that papermill adds
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            cell.outputs = [output for output in cell.outputs if not _is_passing(output)]
 
 
 def _check_output(source: Path, out: Path) -> None:
