@@ -55,7 +55,8 @@ function edgeFacts(panel, edge) {
       "cost",
       "Cost of removing it",
       share(edge.cost),
-      "The share of the effect that the trace loses without it.",
+      "The share of the effect that the trace loses without it. Where no answer was given, the " +
+        "effect is measured over all next tokens, and not only the top one.",
     ),
     writes(panel, edge),
     fact("weight", "Attention weight", edge.weight.toFixed(2), weight),

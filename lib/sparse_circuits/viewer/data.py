@@ -31,11 +31,12 @@ def packed(content: bytes) -> str:
 
 
 def _number(value: float) -> float | None:
-    return float(f"{value:.3g}") if np.isfinite(value) else None
+    """Keep enough digits that the page rounds a number as the story does."""
+    return float(f"{value:.5g}") if np.isfinite(value) else None
 
 
 def _columns(table: pd.DataFrame) -> Data:
-    """Return a table by columns, with its fractions rounded to three digits."""
+    """Return a table by columns, with its fractions rounded."""
     columns = table.to_dict("list")
     for name in table.select_dtypes("floating"):
         columns[name] = [_number(value) for value in columns[name]]
