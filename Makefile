@@ -47,7 +47,6 @@ bench: $(READY)  ## timings, into benchmarks/results/; run it on an idle machine
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/trace_sizes.py gpt2 sparse-gpt2
-	$(BIN)/python benchmarks/trace_sizes.py gpt2 sparse-gpt2 --exact -n 10
 	$(BIN)/python benchmarks/tokens.py
 	$(BIN)/python tools/tables.py
 

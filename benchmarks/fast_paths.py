@@ -1,37 +1,37 @@
-"""What each of our two float32 kernels gains: a job's time without it, over its time with it.
+"""What each fast path gains on a job that uses it: the time without it, over the time with it.
 
-`calls.py` shows what `precision="fast"` gains, and `trace_sizes.py --exact` what a search in
-bfloat16 gains. A fast path is kept only if it gains a tenth on some machine.
+`calls.py` shows what `precision="fast"` gains. A fast path is kept only where it gains a tenth.
 """
 
-import contextlib
-from typing import Any
 from unittest import mock
 
-import numpy as np
-
 import sparse_circuits as sc
+from sparse_circuits.analyses import traces
 from sparse_circuits.models import kernels
 from timing import ioi_of_length, save, timed
 
-TURNS = 2
-WITHOUT = {  # a kernel, and what takes it away
-    "oneDNN products": (kernels, "onednn_pays", lambda *_: False),
-    "packed weights": (kernels, "_pack", lambda matrix: matrix),
-}
-
-model = sc.load_model("gpt2")
+model, narrow = sc.load_model("gpt2"), sc.load_model("sparse-gpt2", dtype="bfloat16")
 task = ioi_of_length(model, 15, 2)
 graph = sc.attribute_edges(model, task)
 
 
-def seconds(change: Any) -> float:
-    with mock.patch.object(*change) if change else contextlib.nullcontext():
-        return timed(lambda: sc.faithfulness_curve(model, task, graph, force=True))[0]
+def curve() -> None:
+    sc.faithfulness_curve(model, task, graph, force=True)
 
 
-turns = [[seconds(change) for change in (None, *WITHOUT.values())] for _ in range(TURNS)]
-with_all, *others = np.min(turns, 0)
-gains = {name: time / with_all for name, time in zip(WITHOUT, others, strict=True)}
-print(gains)
-save("fast_paths", model.device, {"job": "faithfulness_curve, 2 prompts", "gains": gains})
+def trace() -> None:
+    sc.trace(narrow, "The capital of Japan is the city of", vary="Japan")
+
+
+gains = {}
+for name, job, taken_away in (
+    ("oneDNN products", curve, (kernels, "onednn_pays", lambda *_: False)),
+    ("packed weights", curve, (kernels, "_pack", lambda matrix: matrix)),
+    ("a search in bfloat16", trace, (traces, "bfloat16_pays", lambda _: False)),
+):
+    with_it, _ = timed(job)
+    with mock.patch.object(*taken_away):
+        without, _ = timed(job)
+    gains[name] = {"job": job.__name__, "seconds": with_it, "gain": without / with_it}
+    print(name, gains[name], flush=True)
+save("fast_paths", model.device, {"gains": gains})

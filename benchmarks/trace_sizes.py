@@ -5,10 +5,9 @@ whole prompt varied, and with one seeded word varied. Give the models' names as 
 are added to `results/trace_sizes.csv` one at a time, so a stopped run goes on where it was.
 """
 
-import argparse
 import re
+import sys
 import time
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -21,6 +20,7 @@ from sparse_circuits.support.texts import read_texts
 from timing import RESULTS
 
 PROMPTS, TOKENS, SEED = 32, 14, 0
+FILE = RESULTS / "trace_sizes.csv"
 
 
 def predictions(model: Model) -> list[tuple[str, list[int]]]:
@@ -34,18 +34,9 @@ def predictions(model: Model) -> list[tuple[str, list[int]]]:
     return chosen
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("models", nargs="+")
-parser.add_argument("--exact", action="store_true", help="never search in bfloat16")
-parser.add_argument("-n", type=int, default=PROMPTS, help="trace only the first so many")
-args = parser.parse_args()
-FILE = RESULTS / ("trace_sizes_exact.csv" if args.exact else "trace_sizes.csv")
-if args.exact:
-    mock.patch("sparse_circuits.analyses.traces.bfloat16_pays", return_value=False).start()
-
-for name in args.models:
+for name in sys.argv[1:]:
     model = sc.load_model(name)
-    for number, (prompt, word) in enumerate(predictions(model)[: args.n]):
+    for number, (prompt, word) in enumerate(predictions(model)):
         for varied, vary in (("one word", word), ("whole prompt", None)):
             done = pd.read_csv(FILE).iloc[:, :3].to_numpy().tolist() if FILE.exists() else []
             if [name, varied, number] in done:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from sparse_circuits.analyses.curves import with_interval
@@ -231,14 +230,10 @@ def speed() -> Rows:
         yield [call, row["interface"], row["input"], *times, lead, share]
 
 
-def rounded_search() -> Rows:
-    yield ["model", "traces", "size, over an exact search's", "speed, over an exact search's"]
-    exact = pd.read_csv(TRACE_SIZES.with_stem("trace_sizes_exact"))
-    both = pd.read_csv(TRACE_SIZES).merge(exact, on=["model", "varied", "prompt"])
-    for model, rows in both[both["needs_attention_x"]].groupby("model"):
-        size = np.exp(np.log(rows["size_x"] / rows["size_y"]).mean())
-        speed = rows["cpu_seconds_y"].sum() / rows["cpu_seconds_x"].sum()
-        yield [f"`{model}`", str(len(rows)), f"{size:.2f}", f"{speed:.2f}"]
+def fast_paths() -> Rows:
+    yield ["fast path", "job", "times as fast"]
+    for name, row in _benchmark("fast_paths")["gains"].items():
+        yield [name, f"one {row['job']}", f"{row['gain']:.1f}"]
 
 
 def _filled(marked: re.Match[str]) -> str:

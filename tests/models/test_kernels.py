@@ -37,7 +37,7 @@ def test_a_run_and_its_two_derivatives_do_not_depend_on_the_kernel(monkeypatch, 
 @pytest.mark.parametrize("gate", [None, "budget"])
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "qwen3", "gemma2"])
 def test_a_trace_that_was_sought_in_bfloat16_has_exact_numbers(monkeypatch, family, gate):
-    model = tiny.load(family, gate, dtype="float32")
+    model = tiny.load(family, gate, dtype="bfloat16")
     options = {"vary": "key", "texts": TEXTS, "threshold": 0.7}
     monkeypatch.setattr(traces, "bfloat16_pays", lambda network: True)
     monkeypatch.setattr("sparse_circuits.core.goal.HARMLESS_MISFIT", np.inf)
@@ -51,7 +51,8 @@ def test_a_trace_that_was_sought_in_bfloat16_has_exact_numbers(monkeypatch, fami
 
 @pytest.mark.parametrize("harms", [False, True])
 def test_rounding_that_harms_is_not_used_for_the_search(monkeypatch, harms):
-    model, task = tiny.planted()
+    planted, task = tiny.planted()
+    model = sc.load_model(planted._hf, tokenizer=planted.tokenizer, dtype="bfloat16")
     monkeypatch.setattr(traces, "bfloat16_pays", lambda network: True)
     if harms:
         other = tiny.load(dtype="float32").network

@@ -59,11 +59,9 @@ def tell(trace: Any, count: int) -> str:
     lines += [sentences for _, sentences in sorted(steps)]
 
     if len(told) < len(trace):
-        lines.append(f"The table has {counted(len(trace) - len(told), 'weaker attention edge')}.")
+        lines.append(f"Not told here: {counted(len(trace) - len(told), 'weaker attention edge')}.")
     if len(mlps) < len(trace.mlps):
-        lines.append(
-            f"The table of MLPs has {counted(len(trace.mlps) - len(mlps), 'weaker step')}."
-        )
+        lines.append(f"Not told here: {counted(len(trace.mlps) - len(mlps), 'weaker MLP step')}.")
     return "\n".join(lines)
 
 

@@ -1,6 +1,5 @@
 """`trace`: the few attention edges that are enough for one prediction."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
@@ -10,7 +9,6 @@ import pandas as pd
 from pydantic import Field
 
 from ..core.links import LEAST_CHANGE
-from ..core.network import Network
 from ..core.readout import NO_WORD
 from ..models.kernels import bfloat16_pays, in_bfloat16, on_best_kernel
 from ..models.model import Model
@@ -150,7 +148,9 @@ def trace(
         for question, found in zip(questions, results, strict=True)
     ]
     if missing := traces.count(None):
-        warn(f"{missing} prompts of {task.name} have nothing to explain in {model.name}.")
+        warn(
+            f"There is nothing to explain for {missing} of {len(traces)} predictions of {model.name}."
+        )
     return traces[0] if is_one else Traces(model.name, task, questions, traces)
 
 
@@ -178,13 +178,11 @@ def _answers(
     """Search for each question's trace or, given `places` for each, measure those."""
     threshold, tolerance, seed, rough = settings
     searches = not (places or rough)
-    # A GPU would gain nothing from rounding, since a search's products are small.
-    rounds = searches and model.device.type == "cpu" and bfloat16_pays(model.network)
-    network = on_best_kernel(model.network, packs=searches and not rounds)
-
-    @functools.cache  # so that answers from the cache need no copy of the weights
-    def rounded() -> Network | None:
-        return in_bfloat16(network) if rounds else None
+    network = on_best_kernel(model.network, packs=searches)
+    # Weights that are kept in bfloat16 need not be widened for the search. Rounding float32 weights
+    # would gain too little to pay for their copy.
+    rounds = searches and network.is_widened and bfloat16_pays(network)
+    rounded = in_bfloat16(network) if rounds else None
 
     def work(chunk: Sequence[tuple[Question, int]]) -> list[Arrays]:
         ((question, index),) = chunk
@@ -194,7 +192,7 @@ def _answers(
         def choose() -> np.ndarray:
             if given is not None:
                 return given
-            return tracer.goal.sketch() if rough else tracer.goal.search(seed, rounded())
+            return tracer.goal.sketch() if rough else tracer.goal.search(seed, rounded)
 
         return [tracer.answer(seed, choose, finds_mlps=not rough)]
 
@@ -261,8 +259,9 @@ def _nothing_to_explain(model: Model, question: Question, found: Arrays) -> Inpu
 
 
 def _words(model: Model, ids: np.ndarray) -> str:
-    """Return tokens that a part says as text. Fragments that no one can read are left out."""
-    pieces = (model.tokenizer.decode([token]).strip() for token in ids if token != NO_WORD)
+    """Return tokens that a part says as text. Special tokens and fragments are left out."""
+    said = ([token] for token in ids if token != NO_WORD)
+    pieces = (model.tokenizer.decode(token, skip_special_tokens=True).strip() for token in said)
     legible = (p for p in pieces if p and p.isprintable() and "\N{REPLACEMENT CHARACTER}" not in p)
     return ", ".join(dict.fromkeys(legible))
 
