@@ -265,6 +265,8 @@ def test_mistakes_keep_the_traces_and_messages_go_with_their_causes(explorer, ch
 def test_a_chat_model_answers_and_a_click_traces_one_token(settings, chromium, monkeypatch):
     model = tiny.chat_model()
     monkeypatch.setattr(type(model), "generate", lambda *_: " went to")
+    # A random model's attention may as well lower an answer. Here that gets a trace too.
+    monkeypatch.setattr("sparse_circuits.core.metrics.Likelihood.is_signed", False)
     # A random model needs most of its attention edges, so a search for them would be slow.
     monkeypatch.setattr("sparse_circuits.core.goal.Goal.search", lambda *_: np.arange(3))
     explorer = module.Explorer(lambda _: [model], [], settings.copy)

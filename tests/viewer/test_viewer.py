@@ -236,7 +236,9 @@ def test_an_entry_opens_on_its_model_and_has_a_link(traces, show):
     assert shown() == (PROMPT, names)
 
 
-def test_a_chat_is_folded_and_each_token_of_its_answer_has_a_scene(show):
+def test_a_chat_is_folded_and_each_token_of_its_answer_has_a_scene(show, monkeypatch):
+    # A random model's attention may as well lower an answer. Here that gets a trace too.
+    monkeypatch.setattr("sparse_circuits.core.metrics.Likelihood.is_signed", False)
     chat = [{"role": "user", "content": "Mary gave"}]
     edges = pd.DataFrame({"layer": [1], "head": [0], "query": [5], "key": [4]})
     each = sc.trace(tiny.chat_model(), chat, answer=" went to", vary="gave", edges=edges)

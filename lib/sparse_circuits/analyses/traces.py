@@ -148,9 +148,7 @@ def trace(
         for question, found in zip(questions, results, strict=True)
     ]
     if missing := traces.count(None):
-        warn(
-            f"There is nothing to explain for {missing} of {len(traces)} predictions of {model.name}."
-        )
+        warn(f"There is nothing to explain in {model.name} for {missing} of {len(traces)} prompts.")
     return traces[0] if is_one else Traces(model.name, task, questions, traces)
 
 
