@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.maps import HeadReader, HeadTable
+from ..models.kernels import on_best_kernel
 from ..models.model import Model
 from ..support.checks import Count, PathLike, Whole
 from ..support.errors import InputError, check_choice, warn
@@ -66,7 +67,7 @@ def head_tables(
     model.check_additive("Reading a head's weights")
     if first_mlp not in (True, False, "all"):
         raise InputError(f"first_mlp must be True, False or 'all'; got {first_mlp!r}.")
-    reader = HeadReader(model.network, model.vocab, first_mlp, sources)
+    reader = HeadReader(on_best_kernel(model.network), model.vocab, first_mlp, sources)
     model.check_finite(reader.unembedding)
 
     def table_of(layer: int, head: int) -> HeadTable:
