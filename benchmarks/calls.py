@@ -41,7 +41,7 @@ def best_time(work: Callable[[], Any]) -> tuple[float, Any]:
 def counting(flops: dict[torch.dtype, float]) -> Iterator[None]:
     """Add the arithmetic of each product with a weight matrix to `flops`, by its dtype.
 
-    The products of attention are left out, so a share of the peak is a little too low.
+    Only those of our oneDNN kernel are seen, so a share of the peak is a lower bound.
     """
 
     def counted(multiply: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
