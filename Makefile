@@ -14,7 +14,7 @@ run: $(READY)  ## one trace, then the three figures on small settings, into runs
 	$(BIN)/sparse-circuits figures --preset quick
 
 figures: $(READY)  ## the published figures, into figures/
-	$(BIN)/sparse-circuits figures explained_effect rankings cumulative_mass head_statistics mechanism chat gallery circuits addition robustness --preset full
+	$(BIN)/sparse-circuits figures explained_effect rankings cumulative_mass head_statistics mechanism chat gallery circuits addition robustness frontier --preset full
 	$(BIN)/python tools/tables.py
 
 verify: $(READY)  ## check the committed numbers, and compute a sample of them afresh

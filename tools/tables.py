@@ -122,6 +122,29 @@ def mechanisms() -> Rows:
         yield [str(task), str(model), *counts, _explained(own), _explained(in_dense)]
 
 
+def frontier() -> Rows:
+    table = pd.read_csv(ROOT / "figures" / "frontier.csv").query("measure != 'heads for a skill'")
+    models = table.drop_duplicates("model")
+    yield ["", *(f"{m.density:.1%} open, {m.gap:.2f} nats worse" for m in models.itertuples())]
+    labels = {
+        "heads": "heads for {}, dense over sparse",
+        "mass": "{} that carry a link, dense over sparse",
+        "trace size": "attention edges in a trace, dense / sparse",
+        "explains": "what that trace explains in GPT-2, with quartiles",
+    }
+
+    def cell(row: Any) -> str:
+        if row.measure == "explains":
+            return f"{row.value:.0%} ({row.low:.0%} to {row.high:.0%})"
+        if row.measure == "trace size":
+            return f"{row.dense:.0f} / {row.value:.0f}"
+        return with_interval(row.value, row.low, row.high) if row.can_do else "no ratio"
+
+    for (measure, name), rows in table.groupby(["measure", "of"], sort=False):
+        part = {"Edges": "attention edges", "Heads": "heads"}.get(name, name)
+        yield [labels[measure].format(part), *map(cell, rows.itertuples())]
+
+
 def published_heads() -> Rows:
     kinds = _headline("mechanism")["kinds"]
     yield list(kinds[0])

@@ -23,13 +23,16 @@ TEXT = "When Mary and John went to the store, John gave a drink to"
 
 
 @pytest.mark.parametrize("name", ["gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M"])
-def test_dense_logits_match_transformers(name):
+def test_dense_logits_match_transformers(name, monkeypatch):
     model = sc.load_model(name, device="cpu")
     hf = transformers.AutoModelForCausalLM.from_pretrained(
         model.source, revision=model.revision, dtype=torch.float32
     )
     ids = torch.tensor([model.encode(TEXT)])
     assert model.is_fast
+    # Our faster kernel adds in another order, which shows in Pythia's logits of about 800.
+    torch.testing.assert_close(model.logits(ids), hf(ids).logits, atol=1e-3, rtol=1e-5)
+    monkeypatch.setattr("sparse_circuits.models.kernels.onednn_pays", lambda *_: False)
     torch.testing.assert_close(model.logits(ids), hf(ids).logits, atol=1e-3, rtol=0)
     if "Smol" in name:
         with pytest.raises(sc.InputError, match="splits two-digit numbers"):
