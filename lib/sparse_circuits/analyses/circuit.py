@@ -155,8 +155,8 @@ def load_circuit(path: PathLike, *, flip: bool = False) -> Circuit:
     """Read a circuit in the JSON form of the Mechanistic Interpretability Benchmark.
 
     Args:
-        path: A file that `circuit.to_json` or another tool wrote. A circuit edge that it leaves
-            out is not kept.
+        path: A file that `circuit.to_json` or another tool wrote. The circuit has only the
+            circuit edges that the file marks as kept.
         flip: Reverse the sign of each score, for a file from a tool that attributes a loss.
 
     Returns:

@@ -8,7 +8,7 @@
 3. Some machines multiply bfloat16 twice as fast again. That rounds, so it serves only work that
    is checked afterwards, or that can bear it.
 
-Each function returns a view of a `Network`. No view outlives the call that made it, so a weight
+Each function returns a view of a `Network`. No copy outlives the call that made it, so a weight
 that the user edits between two calls is followed.
 """
 
