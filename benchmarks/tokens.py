@@ -16,7 +16,7 @@ torch.set_num_threads(1)
 model = sc.load_model("gpt2")
 with tempfile.TemporaryDirectory() as folder:
     settings = {"steps": STEPS, "batch": BATCH, "context": CONTEXT, "passes": 1}
-    sc.sparsify(model, folder, init="sparse-gpt2-early", **settings)
+    sc.sparsify(model, folder, init="sparse-gpt2-2pct", **settings)
     seconds = pd.read_csv(Path(folder, "log.csv"))["seconds"].tail(STEPS)
 rate = STEPS * BATCH * CONTEXT / seconds.sum()
 # The teacher's pass with all its logits, the student's two passes, and the loss. Not the LoRA.

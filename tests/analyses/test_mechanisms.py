@@ -150,6 +150,8 @@ def test_a_saved_mechanism_knows_its_prompts_and_its_model(planted, tmp_path):
     with pytest.raises(sc.InputError, match="needs traces of pairs"):
         sc.trace(model, [" Mary went to", " John went to"]).mechanism()
     record = json.loads(path.read_text())
+    path.write_text(json.dumps(record, sort_keys=True))
+    assert list(sc.load_mechanism(path).roles) == list(mechanism.roles) != sorted(mechanism.roles)
     for change, message in (({"version": 2}, "Upgrade"), ({"shape": [1, 1]}, "fits neither")):
         path.write_text(json.dumps(record | change))
         with pytest.raises(sc.InputError, match=message):

@@ -73,7 +73,7 @@ def test_hot_code_has_no_stray_cpu_tensor_and_never_waits_for_the_device(family,
         scores,
         MaskedRun(edges, scores).states(),
         run.gradient(loss),
-        sample(network, ids, 20, 1.0, torch.Generator())[1],
+        sample(network, ids, torch.zeros(20, len(ids), 1), 1.0)[1],
     ]
     assert all(output.is_meta for output in outputs)
 

@@ -95,10 +95,14 @@ def test_cached_generation_keeps_the_gates(family):
         assert torch.equal(bridge.generate(ids[:, :4], use_past_kv_cache=cached, **options), ids)
 
 
+def draws(length, batch):
+    return torch.rand(length, batch, 1, generator=torch.Generator().manual_seed(0))
+
+
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "gemma3_text"])
 def test_sampling_and_packing_give_the_plain_states(family):
     network = tiny.load(family, "budget").network
-    ids, states = sample(network, IDS[:, :3], 9, 1.0, torch.Generator().manual_seed(0))
+    ids, states = sample(network, IDS[:, :3], draws(9, len(IDS)), 1.0)
     torch.testing.assert_close(states, network.hidden(ids))
     packed = network.hidden(ids.view(1, -1), layout=Layout.joined(torch.arange(9).repeat(1, 2)))
     torch.testing.assert_close(packed.view_as(states), states)
@@ -106,9 +110,7 @@ def test_sampling_and_packing_give_the_plain_states(family):
 
 def test_samples_follow_the_model():
     model = tiny.load("gpt2", dtype="float32")
-    ids, _ = sample(
-        model.network, IDS[:1, :1].expand(3000, 1), 2, 0.2, torch.Generator().manual_seed(0)
-    )
+    ids, _ = sample(model.network, IDS[:1, :1].expand(3000, 1), draws(2, 3000), 0.2)
     expected = (model.logits(IDS[:1, :1])[0, 0] / 0.2).softmax(0)
     found = ids[:, 1].bincount(minlength=len(expected)) / 3000
     assert expected.max() > 0.1

@@ -6,6 +6,7 @@ Never write them again. The tests of training and of exports open the rest of `r
 
 import json
 import shutil
+import subprocess
 
 import pandas as pd
 import pytest
@@ -15,7 +16,6 @@ import tiny
 import verify
 from sparse_circuits.cli import main
 from sparse_circuits.models import sources
-from sparse_circuits.models.adapter import read_card
 from sparse_circuits.notebook.publish import read_record
 from sparse_circuits.train.stages import read_stages
 
@@ -55,9 +55,26 @@ def test_an_unfinished_run_resumes_without_its_start_or_its_settings(dense, tmp_
     assert numbers == ([1, 2] if init == "better" else [2])  # the later card lists the first stage
 
 
-def test_the_released_gpt2_and_its_recipe_are_kept():
-    card = read_card(sources.ADAPTERS / "sparse-gpt2-early")
-    assert card["sha256"] == "1bb3cb5f5db51f677075bfb704cd39e73a88e3aadd3f36a5781a379c2aa02cd1"
+def test_a_retired_model_is_refused_with_a_command_that_fetches_it(dense, tmp_path, monkeypatch):
+    name = "sparse-gpt2-early"
+    with pytest.raises(sc.InputError, match="no longer ships"):
+        sc.sparsify(dense, tmp_path / "run", init=name)
+    with pytest.raises(sc.InputError, match="no longer ships") as refusal:
+        sc.load_model(name)
+    if subprocess.run(["git", "cat-file", "-e", sources.RETIRED[name]], cwd=tiny.ROOT).returncode:
+        pytest.skip("needs the repository's history")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GIT_DIR", str(tiny.ROOT / ".git"))
+    subprocess.run(str(refusal.value).split("`")[1], shell=True, check=True)
+    early = sc.load_model(name, device="cpu")
+    assert early.card["sha256"].startswith("1bb3cb5f5db51f677075bfb704cd39e7")
+    assert (
+        early.generate("When Mary and John went to the store, John gave a drink to", 1) == " Mary"
+    )
+
+
+def test_the_first_released_recipe_is_kept():
     released = read_stages(str(V1 / "recipe.json"))["stages"]
     assert read_stages("sparse-gpt2-early")["stages"] == released
     assert read_stages("sparse-gpt2")["stages"][: len(released)] == released

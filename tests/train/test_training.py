@@ -300,7 +300,8 @@ def test_openings_start_their_share_of_rows_and_have_the_teachers_states(tmp_pat
     model = dense()
     starts = opening_rows(model, 0.5, 200, 32, seed=0)
     assert (starts[:, 1] != FREE).float().mean() == pytest.approx(0.5, abs=0.1)
-    ids, states = sample(model.network, starts[:9], 32, 1.0, torch.Generator(), given=1)
+    draws = torch.rand(32, 9, 1, generator=torch.Generator().manual_seed(0))
+    ids, states = sample(model.network, starts[:9], draws, 1.0, given=1)
     assert torch.equal(ids[starts[:9] != FREE], starts[:9][starts[:9] != FREE])
     torch.testing.assert_close(states, model.network.hidden(ids), atol=1e-4, rtol=0)
 

@@ -164,8 +164,12 @@ class Mechanism(Opaque):
     @checked
     def save(self, path: PathLike) -> None:
         """Write the mechanism as a JSON file, which `sc.load_mechanism` reads."""
-        steps, found_on = self.steps.to_dict("records"), sorted(self.found_on)
-        write_json(path, {"version": VERSION} | vars(self) | {"steps": steps, "found_on": found_on})
+        as_lists = {
+            "steps": self.steps.to_dict("records"),
+            "roles": list(self.roles.items()),  # their order matters, and an editor may sort keys
+            "found_on": sorted(self.found_on),
+        }
+        write_json(path, {"version": VERSION} | vars(self) | as_lists)
 
 
 class EveryEdgeRecorder(AttentionEdgeRecorder):
@@ -274,7 +278,7 @@ class _File(BaseModel):
     shape: tuple[Count, Count]
     ablation: MessageAblation
     steps: list[_Step]
-    roles: dict[str, str]
+    roles: list[tuple[str, str]]
     traces: Count
     found_on: frozenset[str]
 
@@ -296,10 +300,11 @@ def load_mechanism(path: PathLike) -> Mechanism:
     check_version(record, VERSION, path)
     stored = validated(_File, record, path)
     layers, heads = stored.shape
+    roles = dict(stored.roles)
     for step in stored.steps:
-        if step.layer >= layers or step.head >= heads or {step.reader, step.read} - {*stored.roles}:
+        if step.layer >= layers or step.head >= heads or {step.reader, step.read} - {*roles}:
             raise InputError(
                 f"{path} has the step {step}, which fits neither its shape nor its roles."
             )
     steps = pd.DataFrame(map(dict, stored.steps), columns=list(_Step.model_fields))
-    return Mechanism(**dict(stored) | {"steps": steps})
+    return Mechanism(**dict(stored) | {"steps": steps, "roles": roles})

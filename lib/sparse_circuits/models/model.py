@@ -343,9 +343,8 @@ class Model(Opaque):
         (ids,), _ = sample(
             network,
             start,
-            length,
+            torch.rand(length, 1, 1, generator=torch.Generator().manual_seed(seed)),
             temperature,
-            torch.Generator().manual_seed(seed),
             hooks=hooks,
             is_cached=all(edit.is_pointwise for edit in each),
             end_tokens=self._end_tokens,

@@ -68,32 +68,26 @@ def _next_logits(network: Network, states: Tensor) -> Tensor:
     return soft_cap(logits.float(), network.cap)
 
 
-def draws_for(ids: Tensor, rng: torch.Generator) -> Tensor:
-    """Return the uniform numbers [pos, batch, 1] by which the rows `ids` [batch, pos] are drawn."""
-    return torch.rand(ids.shape[1], len(ids), 1, generator=rng)
-
-
 @torch.no_grad()
 def sample(
     network: Network,
     prompts: Tensor,
-    length: int,
+    draws: Tensor,
     temperature: float,
-    rng: torch.Generator | Tensor,
     given: int | None = None,
     hooks: Callable[[int], Sequence[Hooks]] = lambda first: (),
     is_cached: bool = True,
     end_tokens: Collection[int] = (),
 ) -> tuple[Tensor, Tensor]:
-    """Extend `prompts` [batch, pos] to `length` tokens, and return them with their final states.
+    """Extend `prompts` [batch, pos], and return them with their final states.
 
+    `draws` [length, batch, 1] has a uniform random number for each token of the whole text.
     After their first `given` tokens, prompts may be padded with FREE. `hooks(first)` returns the
     hooks of a pass that starts at position `first`. Unless `is_cached`, every pass starts at 0.
     If the first prompt's next token is among `end_tokens`, the text ends before that token.
-    `rng` is a generator, or the numbers that `draws_for` has taken from one.
     """
+    length, draws = len(draws), draws.to(prompts.device)
     ids = F.pad(prompts, (0, length - prompts.shape[1]), value=FREE)
-    draws = (rng if isinstance(rng, Tensor) else draws_for(ids, rng)).to(ids.device)
     cache, states = KeyValueCache(length), list[Tensor]()
     for known in range(given or prompts.shape[1], length + 1):
         # Run the tokens that the cache has not seen.

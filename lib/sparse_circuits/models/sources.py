@@ -19,6 +19,7 @@ from .export import is_exported, sparse_class
 # For each hub name that the library knows, this holds a label, a short name and a pinned revision.
 KNOWN = read_data("models.json")["models"]
 ADAPTERS = DATA / "adapters"
+RETIRED = {"sparse-gpt2-early": "0ec2858"}  # each name, and the last release that shipped it
 
 
 def adapter_folder(model: Any) -> Path | None:
@@ -29,6 +30,16 @@ def adapter_folder(model: Any) -> Path | None:
         if (folder / CARD).is_file():
             return folder
     return None
+
+
+def refuse_retired(model: Any) -> None:
+    """Refuse the name of an adapter that no longer ships, and say how to get its folder."""
+    if release := RETIRED.get(str(model)):
+        raise InputError(
+            f"{model} no longer ships. In a clone of sparse-circuits, run "
+            f"`git archive {release} data/adapters/{model} | tar -x --strip-components=2`. "
+            f"That writes the folder {model}. Give its path."
+        )
 
 
 def base_of(adapter: Path) -> tuple[str, str | None]:
@@ -54,6 +65,7 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> tuple
             return name, revision or record.get("revision")
     if (path / "run.json").is_file():
         raise InputError(f"Training in {path} has not finished. Repeat its command to resume it.")
+    refuse_retired(model)
     if not str(model).strip():
         raise InputError("The model's name is empty. Give a hub name, such as gpt2, or a folder.")
     if path.exists() or not isinstance(model, str) or model.startswith((".", "/", "~")):

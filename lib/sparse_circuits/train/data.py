@@ -23,7 +23,7 @@ from ..core.attention import Layout
 from ..core.network import Network
 from ..core.objective import Batch
 from ..models.model import Model
-from ..models.sampling import FREE, draws_for, sample
+from ..models.sampling import FREE, sample
 from ..support import ranks
 from ..support.errors import InputError
 from ..support.files import read_tensors, write_tensors
@@ -174,10 +174,10 @@ class Batches:
 
         # Each block of rows has its own random numbers, whatever device samples it.
         rows = max(1, TOKENS_AT_ONCE // kind.length)
-        draws = [
-            draws_for(block, rng_for(self.seed, kind.prefix + "text", index, number))
-            for number, block in enumerate(given.split(rows))
-        ]
+        draws = []
+        for number, block in enumerate(given.split(rows)):
+            rng = rng_for(self.seed, kind.prefix + "text", index, number)
+            draws.append(torch.rand(kind.length, len(block), 1, generator=rng))
         rows *= blocks_at_once(network)
         parts = list(zip(given.split(rows), torch.cat(draws, 1).split(rows, 1), strict=True))
 
@@ -185,7 +185,7 @@ class Batches:
             done = []
             for start, own in bar(mine, "Gathering text", leave=False):
                 start = start.to(model.device)
-                ids, states = sample(network, start, kind.length, recipe.temperature, own, known)
+                ids, states = sample(network, start, own, recipe.temperature, known)
                 done.append((ids.cpu(), states.half().cpu()))
             return done
 

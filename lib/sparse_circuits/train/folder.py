@@ -110,6 +110,7 @@ def find_origin(folder: Path, run: Record, init: PathLike | None) -> tuple[Origi
         init = init or run.get("init_name")
         given = None if init is None else sources.adapter_folder(init)
         if given is None and (init is not None or run.get("init")):
+            sources.refuse_retired(init)
             raise InputError(f"init={init} is not an adapter. Give a finished sparsify folder.")
         return origin_in(given), given
 
