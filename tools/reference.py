@@ -14,7 +14,14 @@ OPENING = """# Reference
 
 These are the names of `import sparse_circuits as sc`. `tools/reference.py` builds this page from
 their docstrings, which `sc.trace?` also shows in Jupyter. [Another page](api.md) lists what each
-result holds, the commands and the file formats."""
+result holds, the commands and the file formats.
+
+An *attention edge* is one token reading one token through one head. In a *sparse* model, a learned
+*gate* closes nearly all of them, and a *dense* model is an ordinary one. A part of a model is
+*live* if it works as usual, and is not ablated. [Methods](methods.md) defines the other terms, such
+as [gates](methods.md#sparse-attention), [ablations](methods.md#ablations),
+[traces](methods.md#traces) and [roles](methods.md#mechanisms). [Tasks](tasks.md) defines the
+metrics."""
 
 
 def signature(name: str) -> str:

@@ -241,8 +241,10 @@ def speed() -> Rows:
     edges = _benchmark("gradients")["eap_ig"]
     own_run = {"call": "attribute_edges", "interface": "Python", "input": "20 prompts"}
     own_run |= {"seconds": edges["seconds"], "auto-circuit": edges["peer_seconds"]}
-    table.loc[table["call"].eq("attribute_edges")[::-1].idxmax() + 0.5, [*own_run]] = own_run
-    table = table.assign(lead=table[peers].min(axis=1) / table["seconds"]).sort_index()
+    table = pd.concat([table, pd.DataFrame([own_run])], ignore_index=True)
+    table["lead"] = table[peers].min(axis=1) / table["seconds"]
+    # Bring the rows of each call together, in the order in which the calls first appear.
+    table = pd.concat(rows for _, rows in table.groupby(["interface", "call"], sort=False))
     yield ["call", "from", "input", "ours", *peers, "lead", "share of peak"]
     for _, row in table.iterrows():
         name, comma, variant = row["call"].partition(",")

@@ -43,6 +43,12 @@ def check_drawings(prefix, folder, cache, chromium):
     drawn = [panel.locator(".sc-edge").count() for panel in page.get_by_role("region").all()]
     assert (drawn, problems) == ([sizes["GPT-2"], sizes["Sparse GPT-2"]], [])
 
+    chat = ["--chat", "--prompt", "Name a city in Japan, in one word.", "--vary", "Japan"]
+    instruct = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    run(command, "trace", instruct, *chat, "--tolerance", 0.5, "--out", "chat", cwd=folder)
+    edges = pd.read_csv(folder / "chat" / "trace.csv")
+    assert "Japan" in set(edges["key_token"].str.strip())
+
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_pip_install_draws_a_figure_and_a_trace(tmp_path, cache, chromium, source):

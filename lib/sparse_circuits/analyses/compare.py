@@ -39,7 +39,8 @@ def compare(
         task: Pairs of prompts from `sc.load_task`. An interval needs at least 20.
         threshold: The share of the behaviour that the kept parts must explain.
         over: What is counted: "heads", "attention-edges" or "circuit-edges".
-        lasting: Count from where a curve stays above the threshold.
+        lasting: Count from where a curve stays above the threshold. By default, the count is where
+            it first gets there, plus the length of any later dips.
         force, cache: As in `sc.explained_effect`.
         **options: `ranking`, `ablation`, `grid`, `seed` and `fit_on`, as in `sc.explained_effect`.
             Circuit edges also take `method`, as in `sc.attribute_edges`.

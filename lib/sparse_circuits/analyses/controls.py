@@ -139,7 +139,7 @@ def control(
     *,
     cache: PathLike | None = None,
 ) -> Model:
-    """Make an untrained model that is as sparse, or as damaged, as a sparse model.
+    """Make a dense model as sparse, or as damaged, as a sparse one, without any training.
 
     A sparse model is both sparser and worse than its dense one. Running an analysis on a control
     shows how much of a finding comes from one of those alone.

@@ -68,9 +68,10 @@ def decoy(
         cache: A folder in which results are kept as they come, so that a stopped call resumes.
 
     Returns:
-        A table with a row for each trace. `alone` says whether the wrong `token` won with only the
-        set live, and `restored` whether it also won in all eight restorations. The rarer that is,
-        the more a trace means.
+        A table with a row for each trace. The search looks for as many attention edges as the trace
+        has, which make an unlikely `token` win. `alone` says whether that token won with only those
+        live. `restored` says whether it also won in each of eight runs in which random other
+        attention edges were live too. If so, the trace proves little.
 
     Example:
         >>> sc.decoy(model, sc.trace(model, "The capital of Japan is"))

@@ -86,9 +86,9 @@ def explained_effect(
     Args:
         model, task, ablation, plain, cache: As in `sc.patch_heads`.
         ranking: How heads are ordered. "per-prompt" goes by their absolute effect on each prompt,
-            "signed" puts heads that work against the answer last, and "gradient" estimates the
-            effects. "iterative" measures them again as it drops heads. "shared" makes one order
-            on the prompts `fit_on`, and "random" is a control.
+            "signed" also ranks for each prompt but puts heads that work against the answer last,
+            and "gradient" estimates the effects. "iterative" measures them again as it drops heads.
+            "shared" makes one order on the prompts `fit_on`, and "random" is a control.
         fit_on: Other prompts of the task, for a shared ranking.
         grid: Measure about this many values of k, and more near `threshold`. By default, all are.
         threshold: The explained effect whose crossing a `grid` locates exactly.
@@ -96,8 +96,9 @@ def explained_effect(
         force: Give a curve even if the model cannot do the task, or its heads carry none of it.
 
     Returns:
-        A curve. `.mean` is the explained effect at each size in `.x`, `.needed(0.9)` counts the
-        heads that reach 0.9, and `.heads(0.9)` lists them. `sc.plot` draws it.
+        A curve. `.mean` is the explained effect at each size in `.x`, which is 0 with no head live
+        and 1 with all. `.needed(0.9)` counts the heads that reach 0.9, and `.heads(0.9)` lists
+        them. `sc.plot` draws it.
 
     Example:
         >>> sc.explained_effect(model, sc.load_task("ioi", model), grid=32).needed(0.9)

@@ -143,7 +143,8 @@ def evaluate_circuit(
         model, task, ablation, cache: As in `sc.patch_heads`.
         circuit: A circuit, such as `graph.top(200)`. Or a list of `(layer, head)`, which keeps
             those heads and every MLP.
-        force: Go on even if the model cannot do the task, or the circuit was fitted on it.
+        force: Go on even if the model cannot do the task, or the method "learned" was trained on
+            these prompts.
 
     Returns:
         An `Evaluation`, with `.metric`, `.accuracy`, `.faithfulness` and `.error`. A faithfulness
@@ -184,8 +185,9 @@ def mib_scores(
         graph: Scores from `sc.attribute_edges` or `sc.load_circuit`.
 
     Returns:
-        `.cpr` is the area under the curve for the signed scores, and higher is better. `.cmd` is
-        the area between the curve and 1 for the absolute scores, and lower is better.
+        `.cpr`, the circuit performance ratio, is the area under the curve when circuit edges are
+        ranked by their signed scores. Higher is better. `.cmd`, the circuit-model distance, is the
+        area between the curve and 1 when they are ranked by absolute scores. Lower is better.
 
     Example:
         >>> sc.mib_scores(model, task, sc.attribute_edges(model, task)).cmd

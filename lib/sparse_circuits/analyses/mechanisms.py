@@ -287,6 +287,8 @@ class _File(BaseModel):
 def load_mechanism(path: PathLike) -> Mechanism:
     """Read a mechanism that `mechanism.save` wrote.
 
+    A *mechanism* is what most traces of a task share. `sc.trace(model, task).mechanism()` makes it.
+
     Args:
         path: Its JSON file.
 

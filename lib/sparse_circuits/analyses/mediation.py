@@ -172,8 +172,10 @@ def _link(model: Model, ids: Sequence[int], found: Arrays, index: int) -> Link:
 def mediation(model: Model, prompts: Any, *, cache: PathLike | None = None) -> Mass:
     """Measure how few attention edges, and how few heads, carry the links between MLP neurons.
 
-    In each prompt it takes up to 12 strong links, each from an earlier neuron to one at the last
-    position, and shares each link out among the attention edges.
+    A *link* is the influence of a neuron at an earlier token on one at the last token, in a later
+    layer. Its strength is the first neuron's activation times the second's gradient for it. This
+    takes up to 12 strong links in each prompt, and measures how much of each passes through each
+    attention edge.
 
     Args:
         model: A model from `sc.load_model`.

@@ -153,8 +153,9 @@ def patch_heads(
         direction: "noise" patches the clean prompt. "denoise" patches the corrupt prompt, with the
             head's output on the clean one.
         method: "exact" makes a run for each head. "gradient" estimates all from one gradient.
-        ablation: What replaces the output: its value on the "corrupt" prompt, its "mean" over
-            other prompts, its "position-mean" over those of the same template, or "zero".
+        ablation: What replaces the output: its value on the "corrupt" prompt, its "mean" over up to
+            256 corrupt prompts of the task, its "position-mean" at that position in those of them
+            that have the same length and `template` column, or "zero".
         by_position: Replace the output at one position at a time.
         plain: Use TransformerLens's hooks, which are slower, and not our own forward pass.
         cache: A folder in which results are kept as they come, so that a stopped call resumes.

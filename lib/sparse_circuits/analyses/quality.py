@@ -157,8 +157,8 @@ def measure(
         texts: A list of strings, or the path of a text or JSONL file. The default is the shipped
             evaluation text.
         dense: A model with the same tokenizer, to compare the predictions with.
-        context: How many tokens of each text to read. At least one text must be that long.
-            Without it, texts are cut at 64 tokens.
+        context: How many tokens to read, the BOS token included. At least one text must be that
+            long. Without it, texts are cut at 64 tokens.
         cache: A folder that keeps each text's result, so that a repeated call is fast.
 
     Returns:
@@ -250,9 +250,9 @@ def skills(
     Returns:
         A DataFrame with a row for each `skill`. `effect` is the mean metric on the clean prompts
         minus that on the corrupt ones, and `accuracy` is that of `score_task`. `rehearsed` says
-        whether training practised the skill, and `held_back` whether it was kept out of every
-        choice of a shipped model. With `dense`, there are also `dense_accuracy`, `dense_effect`,
-        and `kept`, which is `effect / dense_effect`.
+        whether training practised the skill, and `held_back` marks the skills that we never looked
+        at when we chose the shipped models. With `dense`, there are also `dense_accuracy`,
+        `dense_effect`, and `kept`, which is `effect / dense_effect`.
 
     Example:
         >>> dense = sc.load_model("gpt2")

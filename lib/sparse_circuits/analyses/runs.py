@@ -131,13 +131,14 @@ def patch(
 ) -> Edit:
     """Make an edit that replaces a part of a site's value by the same part in another run.
 
-    In a sparse model, a query or a key brings along the term that it adds to the gate.
+    Our sparse models' gates also read the query's and the key's token. A patch of "q" or "k" takes
+    that reading from the other run too.
 
     Args:
         site, layer, head, pos, key: The part, as in `sc.ablate`.
         source: A run from `sc.run`. If its prompt has another length, give `pos`. In
             `sc.score_task` it may be "corrupt" for each prompt's twin, or "mean" for the mean over
-            the task's reference prompts.
+            up to 256 of the task's corrupt prompts.
 
     Returns:
         An edit, to give to `sc.run` or `model.generate`.

@@ -67,8 +67,10 @@ def trace(
 ) -> Any:
     """Find the few attention edges that are enough for a prediction.
 
-    The prompt is compared with copies in which some tokens are replaced by ordinary text. An
-    attention edge outside the trace sends only what it sends on those copies, on average.
+    The prompt is compared with 32 copies, in which the tokens `vary` are replaced by stretches of
+    ordinary text. An attention edge sends its weight times the value that it reads. Outside the
+    trace, it sends only its average over those copies. The *effect* is the difference in the
+    prediction between a run with every attention edge live and one with none.
 
     Args:
         model: A model from `sc.load_model`.
@@ -80,14 +82,19 @@ def trace(
         vary: The tokens to replace, as words that occur once in the prompt, or as positions. By
             default they are all of its text.
         threshold: The share of the effect that the trace must explain.
-        tolerance: How many nats the trace alone may be from the whole model, or None for any. A
-            larger one gives a smaller trace. It does not apply with a twin or a wrong answer.
+        tolerance: How many nats a run with only the trace live may be from the whole model, or None
+            for any. That is their KL divergence or, with `answer`, the difference in its log
+            probability. This and `threshold` must both be met. A larger one gives a smaller trace.
+            It does not apply with a twin or a wrong answer.
         texts: The ordinary text, as passages or a file. By default it is the evaluation text.
-        ablation: With a twin, "zero" explains the whole computation and not only the difference.
+        ablation: This is only for a twin. An attention edge outside the trace sends what it sends
+            on the "corrupt" twin, or "zero". The trace then explains the difference between the two
+            prompts, or the whole computation.
         edges: Measure this set and do not search: a trace, a table like its `.edges`, or traces
             with one for each prompt.
         rough: Take a quick look: the few attention edges with the largest gradients, with no
-            search and no MLP steps. Its numbers are exact, but it may explain little.
+            search, and without finding where the MLPs are needed. `.explained` is still measured,
+            and may be low.
         seed: Of the copies, and of the search.
         force: Go on even if the model cannot do the task, or a twin keeps the answer.
         cache: A folder in which results are kept as they come, so that a stopped call resumes.

@@ -201,8 +201,10 @@ def head_statistics(
 ) -> pd.DataFrame:
     """Measure two properties of each head's weights, over the whole vocabulary.
 
-    *Input skewness* is high if a head responds to a few tokens far more than to the rest. *Output
-    space* is the share of the vocabulary that it can promote.
+    Both are of its OV circuit, applied to each token's embedding. A token's *saliency* is the
+    length of the result over that of the embedding. *Input skewness* is the skewness of that, which
+    is high if a few tokens stand out. *Output space* is the share of the vocabulary that comes out
+    as the top token for some input.
 
     Args:
         model: A model from `sc.load_model`.

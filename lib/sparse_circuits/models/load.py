@@ -92,16 +92,18 @@ def load_model(
         base: The dense model of an adapter, which is what `sparsify` writes. Give it in any form
             that `model` takes, or as a loaded `Model`. By default, it is the one that the adapter
             was trained on.
-        precision: "exact" patches heads in full precision. "fast" computes the changes that a
-            patch makes in bfloat16, if the model is dense and that saves time. "auto" does the
-            same, and takes a model that "fast" would refuse.
+        precision: "exact" patches heads in full precision. "fast" computes the changes that a patch
+            makes in bfloat16, if the model is dense and that saves time. It refuses a model in
+            float64, or of a family that our forward pass cannot run. "auto" is like "fast", but
+            leaves such a model exact.
         revision: A branch, tag or commit of a model on the hub.
         context: The most tokens that a prompt may have. By default, this is a dense model's
             window, or the length that a sparse model was trained on.
-        gate: The gate that plain weights were trained with, such as "paper". It must be a gate
-            without learned weights. Adapters and exports bring their own gate.
+        gate: For a checkpoint that was trained with a gate elsewhere, and so looks dense: the
+            gate's name. "paper" is that of Draye and others. It must be a gate without learned
+            weights. A folder from `sparsify` or `save_pretrained` brings its own gate.
         gate_bias: The bias of that gate, by default 0. The paper's gate opens an attention edge
-            where the score plus this bias is above 0.
+            where the attention score, before the softmax, plus this bias is above 0.
         trust_remote_code: Whether transformers may run code that comes with the model. The code
             in a folder from `save_pretrained` is never run.
 

@@ -47,10 +47,11 @@ DEFAULTS = {
 
 
 class Study:
-    """Serves a notebook that draws one figure: it loads models, caches results and publishes.
+    """Load the models of a notebook, cache its results, and write its figure to files.
 
-    The parameters are the notebook's annotated variables or, if it has none, the plain values that
-    it has so far. They are read whenever they are needed, so a change in any cell counts.
+    The notebook's *parameters* are its variables with a type hint, such as `seed: int = 0`. If it
+    has none, they are the numbers, strings and lists that it has defined so far. They are read
+    whenever they are needed, so a change in any cell counts.
 
     Args:
         name: The name of the figure's files.

@@ -90,7 +90,7 @@ def _called(draw: Any, *results: Any, **options: Any) -> Any:
 @styled
 @checked
 def plot(result: Any, ax: Axes | None = None, *, caption: str = "", **options: Any) -> Figure:
-    """Draw any result of this library.
+    """Draw what an analysis returned, such as a trace, a curve, or the effects of heads.
 
     Args:
         result: What an analysis returned. A list of results of one kind makes a figure of panels.

@@ -65,9 +65,9 @@ def sparsify(
             gate: The name of the rule that opens attention edges.
             loss_gap: A target in nats above the dense model's loss, in place of a density.
             steps: How many steps to train for. The default is 2000.
-            batch: How many rows a step has. The default is 10.
-            context: The tokens in a long row, which is also the longest prompt that the result
-                takes. The default is 256.
+            batch: How many sequences, or rows, a step has. The default is 10.
+            context: The tokens in the longest rows. Most rows have 64. By default, the result takes
+                no longer prompt. The default is 256.
             rank: The rank of the LoRA, which is 32 by default. None trains whole matrices.
             rehearse: Skills to practise during training, such as ["ioi"].
             seed: The seed of every random draw.

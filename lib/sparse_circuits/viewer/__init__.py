@@ -147,16 +147,17 @@ def view(
 ) -> View:
     """Make a page on which to click through traces.
 
-    Traces of the same question stand side by side. Menus choose among prompts, among the words that
-    were varied, and among the tokens of an answer.
+    Different models' traces of one prediction stand side by side. Menus choose among prompts, among
+    the words that were varied, and among the tokens of an answer.
 
     Args:
         traces: What `sc.trace` returns, or any lists of those.
-        profiles: A table from `sc.profile_heads`, or a list with one for each model. A card then
-            says what its head does on other text. The page keeps only the heads that it shows.
-        opens_on: For a prompt's text, the name of the model to show beside the first one. A menu
-            then offers the others. By default all models are shown at once.
-        notes: For a prompt's text, a sentence to show with it.
+        profiles: A table from `sc.profile_heads`, or a list with one for each model. A click on an
+            arrow then also shows what its head does on other text. The page keeps only the heads
+            that it shows.
+        opens_on: A dict from a prompt's text to the `.name` of the model to show beside the first.
+            A menu then offers the others. By default all models are shown at once.
+        notes: A dict from a prompt's text to a sentence to show with it.
 
     Returns:
         The page. A notebook shows it, and `.save(path)` writes it as one HTML file.
