@@ -312,7 +312,7 @@ def jupyter_lab(folder):
             time.sleep(0.25)
         yield f"http://127.0.0.1:{port}/lab/tree/explore.ipynb?token={token}"
     finally:
-        server.terminate()
+        server.kill()  # Asked politely, it can wait for ever for a kernel that is restarting.
         server.wait()
 
 
