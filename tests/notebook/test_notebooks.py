@@ -77,7 +77,7 @@ def test_the_paper_preset_runs_on_tiny_models_of_its_architectures(folders, tmp_
     assert list(panels) == ["Greater Than", "IOI", "Docstring", "IOI Long"]
     models = [sc.load_model(folder, device="cpu") for folder in folders]
     task = sc.load_task("ioi", models[0], n=3)
-    expected = sc.compare(*models, task, ablation="mean", grid=4)
+    expected = sc.compare(*models, task, ablation="mean", grid=4, force=True)
     assert panels["IOI"]["ratio"] == expected.ratio
     assert table[table["panel"] == "IOI"]["mean"].tolist() == pytest.approx(
         expected.to_frame()["mean"].tolist(), abs=1e-4
@@ -134,7 +134,8 @@ def test_the_robustness_notebook_varies_one_thing_in_each_row(folders, tmp_path)
     assert_the_hand_agrees(tmp_path / "robustness.ipynb")
     assert list(verify.failures(tmp_path, seed=0)) == []
     models = [sc.load_model(folder, device="cpu") for folder in folders]
-    task, protocol = sc.load_task("ioi", models[0], n=4), {"ablation": "mean", "grid": 32}
+    task = sc.load_task("ioi", models[0], n=4)
+    protocol = {"ablation": "mean", "grid": 32, "force": True}
     for row, options in {
         ("Reference", "IOI"): {},
         ("Threshold", "0.8"): {"threshold": 0.8},
