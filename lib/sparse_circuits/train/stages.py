@@ -23,8 +23,8 @@ class _File(BaseModel):
 def read_stages(recipe: str) -> dict[str, Any]:
     """Read a shipped recipe or a recipe file, and put its shared settings into every stage."""
     path = Path(recipe)
-    if not path.suffix:
-        shipped = [file.stem for file in (DATA / "recipes").glob("*.json")]
+    shipped = [file.stem for file in (DATA / "recipes").glob("*.json")]
+    if recipe in shipped or not path.suffix:  # a shipped name may hold a dot
         check_choice("recipe (or file)", recipe, shipped)
         path = DATA / "recipes" / f"{recipe}.json"
     record = read_json(path)
