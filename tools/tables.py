@@ -125,7 +125,9 @@ def mechanisms() -> Rows:
 def frontier() -> Rows:
     table = pd.read_csv(ROOT / "figures" / "frontier.csv").query("measure != 'heads for a skill'")
     models = table.drop_duplicates("model")
-    yield ["", *(f"{m.density:.1%} open, {m.gap:.2f} nats worse" for m in models.itertuples())]
+    yield ["", *models["model"]]
+    yield ["density", *models["density"].map("{:.1%}".format)]
+    yield ["nats above GPT-2's loss", *models["gap"].map("{:.2f}".format)]
     labels = {
         "heads": "heads for {}, dense over sparse",
         "mass": "{} that carry a link, dense over sparse",
@@ -143,6 +145,10 @@ def frontier() -> Rows:
     for (measure, name), rows in table.groupby(["measure", "of"], sort=False):
         part = {"Edges": "attention edges", "Heads": "heads"}.get(name, name)
         yield [labels[measure].format(part), *map(cell, rows.itertuples())]
+    skills = _headline("frontier")["skills"]
+    yield ["heads for the other skills, mean ratio", *(f"{row['value']:.1f}x" for row in skills)]
+    counts = "{fewer} and {more}, of {with_ratio}"
+    yield ["skills with clearly fewer, and more, heads", *map(counts.format_map, skills)]
 
 
 def published_heads() -> Rows:
