@@ -309,4 +309,13 @@ def load_mechanism(path: PathLike) -> Mechanism:
                 f"{path} has the step {step}, which fits neither its shape nor its roles."
             )
     steps = pd.DataFrame(map(dict, stored.steps), columns=list(_Step.model_fields))
-    return Mechanism(**dict(stored) | {"steps": steps, "roles": roles})
+    return Mechanism(
+        model=stored.model,
+        title=stored.title,
+        shape=stored.shape,
+        ablation=stored.ablation,
+        steps=steps,
+        roles=roles,
+        traces=stored.traces,
+        found_on=stored.found_on,
+    )
