@@ -370,6 +370,24 @@ def test_a_cached_trace_is_the_same(tmp_path):
     assert fresh.describe() == again.describe()
 
 
+def test_each_given_set_has_its_own_entry_in_the_cache(tmp_path, monkeypatch):
+    model = tiny.load()
+    found = sc.trace(model, SHORT, cache=tmp_path)
+    # The last two are long and differ only in the middle, which the repr of a table leaves out.
+    padding = pd.concat([found.edges[:1]] * 50)
+    middles = (pd.concat([padding, found.edges[at : at + 1], padding]) for at in (1, 2))
+    sets = [found.edges[:0], found.edges[:1], *middles]
+    expected = [sc.trace(model, SHORT, edges=edges) for edges in sets]
+    assert len({trace.explained for trace in [found, *expected]}) == 5
+
+    for _ in ("computed", "read"):
+        for edges, fresh in zip(sets, expected, strict=True):
+            cached = sc.trace(model, SHORT, edges=edges, cache=tmp_path)
+            pd.testing.assert_frame_equal(cached.edges, fresh.edges)
+            assert cached.explained == fresh.explained
+        monkeypatch.setattr("sparse_circuits.analyses.traces.Tracer", None)  # nothing may run
+
+
 def test_only_links_that_no_chain_explains_are_direct():
     model, task = tiny.planted()
     trace = sc.trace(model, task[0])

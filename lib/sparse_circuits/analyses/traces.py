@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -178,7 +179,7 @@ def _answers(
     questions: Sequence[Question],
     settings: Settings,
     cache: PathLike | None,
-    places: Sequence[Any] | None = None,
+    places: Sequence[pd.DataFrame] | None = None,
 ) -> list[Arrays]:
     """Search for each question's trace or, given `places` for each, measure those."""
     threshold, tolerance, seed, rough = settings
@@ -189,27 +190,28 @@ def _answers(
     rounds = searches and network.is_widened and bfloat16_pays(network)
     rounded = in_bfloat16(network) if rounds else None
 
-    def work(chunk: Sequence[tuple[Question, int]]) -> list[Arrays]:
-        ((question, index),) = chunk
+    def work(chunk: Sequence[tuple[Question, list[list[int]] | None]]) -> list[Arrays]:
+        ((question, given),) = chunk
         tracer = Tracer(model, network, question, task.scorer, threshold, tolerance, bool(places))
-        given = chosen(tracer.edges, places[index]) if places else None
 
         def choose() -> np.ndarray:
             if given is not None:
-                return given
+                return chosen(tracer.edges, pd.DataFrame(given, columns=PLACE))
             return tracer.goal.sketch() if rough else tracer.goal.search(seed, rounded)
 
         return [tracer.answer(seed, choose, finds_mlps=not rough)]
 
+    # An item's repr keys the cache. That of a table leaves rows out, so a set goes in as a list.
+    sets = [table.astype(int).to_numpy().tolist() for table in places or ()]
     return map_items(
         f"Tracing, {task.name}, {model.name}",
         model,
-        [(question, index if places else 0) for index, question in enumerate(questions)],
+        list(zip_longest(questions, sets)),
         work,
         chunk=1,
         method=("trace", settings),
         task=task,
-        cache=None if places else cache,
+        cache=cache,
     )
 
 
